@@ -1,0 +1,56 @@
+context:
+  version: "0.1.0"
+  digest: ${{ env.get("DIGEST_APEX", default="local") }}
+  kernels_digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
+  binding_digest: ${{ env.get("DIGEST_LIBAPEX_TORCH", default="local") }}
+  torch_tag: pytorch${{ pytorch | replace(".", "") }}
+  # Solvers prefer the higher number, so the CUDA build wins wherever a driver allows it.
+  number: ${{ 0 if toolkit == "cpu" else 200 }}
+
+package:
+  name: apex
+  version: ${{ version }}
+
+source:
+  - { path: ../../python, target_directory: python, use_gitignore: false }
+  - { path: ../../tests/suite, target_directory: tests/suite, use_gitignore: false }
+  - { path: ../../LICENSE }
+
+build:
+  noarch: python
+  number: ${{ number }}
+  string: ${{ toolkit }}_${{ torch_tag }}_h${{ digest }}_${{ number }}
+  script:
+    file: build.sh
+
+requirements:
+  host:
+    - python 3.13.*
+    - hatchling
+    - pip
+  run:
+    - python >=3.9
+    # The flavour too: without it a solver may put CPU apex beside CUDA PyTorch.
+    - pytorch ${{ pytorch }}.* ${{ toolkit }}*
+    # The very builds that this one is tested with.
+    - libapex-torch ==${{ version }} ${{ torch_tag }}_h${{ binding_digest }}_*
+    - if: toolkit != "cpu"
+      then:
+        - libapex ==${{ version }} ${{ toolkit }}_h${{ kernels_digest }}_*
+        - __cuda
+  run_constraints:
+    # It installs the same import names.
+    - nvidia-apex <0.0a0
+
+tests:
+  - requirements:
+      run: [pytest, hypothesis]
+    script:
+      # Keeps pytest from adopting the configuration of a folder above this one.
+      - touch pytest.ini
+      - python -m pytest --pyargs apex.tests --junitxml=junit.xml
+
+about:
+  summary: Fused optimizers and normalization layers for PyTorch
+  license: BSD-3-Clause
+  license_file: LICENSE

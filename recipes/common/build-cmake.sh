@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Usage: build-cmake.sh SOURCE_FOLDER [CMAKE_OPTION]...
+# Builds a CMake project, checks whose toolchain built it, and installs it into $PREFIX.
+set -euo pipefail
+
+source_folder=$1
+shift
+
+# Each link writes a map beside its output, where check-toolchain.sh reads its inputs.
+export LDFLAGS="${LDFLAGS:-} -Wl,-Map=%.linkmap"
+
+cmake -S "$source_folder" -B build -G Ninja \
+    -DCMAKE_BUILD_TYPE=Release \
+    -DCMAKE_INSTALL_PREFIX="$PREFIX" \
+    -DCMAKE_INSTALL_LIBDIR=lib \
+    "$@"
+cmake --build build --parallel "${CPU_COUNT:-1}"
+bash "$(dirname "$0")/check-toolchain.sh" build
+cmake --install build --strip

@@ -1,0 +1,3 @@
+from apex_channel.cli import main
+
+main()

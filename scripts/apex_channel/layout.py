@@ -1,0 +1,86 @@
+"""Where the driver reads and writes."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from apex_channel.errors import InputError
+from apex_channel.files import locked, scratch_folder
+
+CHANNEL_NAME = "apex-channel"
+
+
+@dataclass(frozen=True)
+class Project:
+    """A folder that holds variants/ and recipes/."""
+
+    root: Path
+
+    @property
+    def variants(self) -> Path:
+        return self.root / "variants"
+
+    @property
+    def recipes(self) -> Path:
+        return self.root / "recipes"
+
+    def recipe_files(self) -> list[Path]:
+        return sorted(self.recipes.glob("*/recipe.yaml"))
+
+
+def find_project(given: Path | None) -> Project:
+    """The folder given; else the current one, the wheel's own copy, or the checkout."""
+    package = Path(__file__).resolve().parent
+    roots = [given] if given else [Path.cwd(), package / "bundled", package.parents[1]]
+    for root in roots:
+        project = Project(root.resolve())
+        if project.variants.is_dir() and project.recipe_files():
+            return project
+    raise InputError(
+        f"{roots[0]} is not a project. Give --project a folder that holds variants/ and "
+        "recipes/<package>/recipe.yaml."
+    )
+
+
+@dataclass(frozen=True)
+class Output:
+    """The output folder."""
+
+    root: Path
+
+    @property
+    def channel(self) -> Path:
+        return self.root / CHANNEL_NAME
+
+    @property
+    def packages(self) -> Path:
+        return self.root / "packages"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.json"
+
+    def log(self, identifier: str) -> Path:
+        return self.root / "logs" / f"{identifier}.log"
+
+    @contextmanager
+    def claim(self) -> Iterator[Path]:
+        """Locks the folder for one run, and yields a scratch folder that ends with the run."""
+        with locked(self.root):
+            work = self.root / ".work"
+            shutil.rmtree(work, ignore_errors=True)  # What a killed run left behind.
+            work.mkdir(exist_ok=True)
+            # conda's compilers put their prefix into CFLAGS unquoted.
+            is_plain = re.fullmatch(r"[\w./+-]+", str(work), re.ASCII)
+            with scratch_folder(work if is_plain else None) as scratch:
+                yield scratch
+
+
+def tools_folder() -> Path:
+    """Where fetched programs are kept. scripts/pixi uses the same place."""
+    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+    return Path(data) / "apex-channel"

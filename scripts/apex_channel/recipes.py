@@ -1,0 +1,160 @@
+"""Turns the recipes into the builds of one variant, in dependency order.
+
+A build's digest covers its rendered recipe, its input files, and the digests of the builds
+that it pins or compiles against. Variants that agree on all of those share the build.
+Recipes read digests from the environment, so they are rendered with a placeholder for each,
+which is replaced once that digest is known.
+"""
+
+import graphlib
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rattler import MatchSpec, Platform
+
+from apex_channel.builder import Builder
+from apex_channel.errors import InputError
+from apex_channel.files import display
+from apex_channel.inputs import Inputs, hash_inputs
+from apex_channel.layout import Project
+from apex_channel.variants import Variant
+
+DIGEST_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class RecipeTest:
+    script: str
+    requirements: list[str]
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    version: str
+    string: str
+    subdir: str
+    digest: str
+    recipe: Path
+    inputs: Inputs
+    variant: Variant  # Any one of the variants that share this build.
+    environment: dict[str, str]
+    requirements: dict[str, list[str]]  # The match specs under "build", "host" and "run".
+    needs: list["Build"]  # The builds that those name, directly or not, dependencies first.
+    tests: list[RecipeTest]
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}-{self.version}-{self.string}"
+
+    @property
+    def file(self) -> str:
+        """The package's path within a channel."""
+        return f"{self.subdir}/{self.id}.conda"
+
+    @property
+    def spec(self) -> str:
+        return f"{self.name} =={self.version} {self.string}"
+
+
+def digest_variable(name: str) -> str:
+    return "DIGEST_" + re.sub(r"\W", "_", name).upper()
+
+
+def spec_name(spec: str) -> str:
+    return MatchSpec(spec).name.normalized
+
+
+def builds_of(variant: Variant, project: Project, builder: Builder) -> list[Build]:
+    folders = {path.parent.name: path.parent for path in project.recipe_files()}
+    placeholders = {digest_variable(name): _placeholder(name) for name in folders}
+    rendered: dict[str, Any] = {}
+    for recipe in builder.render(project.recipes, variant, placeholders):
+        name = recipe["package"]["name"]
+        if name not in folders or name in rendered:
+            raise InputError(
+                f'the package "{name}" must be built once per variant, by '
+                f"{display(project.recipes / name / 'recipe.yaml')}. Give each package a folder "
+                "of its name, and keep variant keys in the variant files."
+            )
+        rendered[name] = recipe
+    if not rendered:
+        raise InputError(f"every recipe skips {variant.id}. Remove the variant, or add a recipe.")
+
+    graph = {
+        name: sorted(_required(recipe, "build", "host", "run") & rendered.keys() - {name})
+        for name, recipe in sorted(rendered.items())
+    }
+    try:
+        order = list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise InputError(f"the recipes require each other: {cycle}. Remove one link.") from error
+
+    builds: dict[str, Build] = {}
+    for name in order:
+        needed = {*graph[name], *(need.name for one in graph[name] for need in builds[one].needs)}
+        needs = [build for build in builds.values() if build.name in needed]
+        builds[name] = _make_build(rendered[name], folders[name], variant, needs)
+    return list(builds.values())
+
+
+def _make_build(recipe: Any, folder: Path, variant: Variant, needs: list[Build]) -> Build:
+    name = recipe["package"]["name"]
+    sources = [source["path"] for source in recipe.get("source", []) if "path" in source]
+    inputs = hash_inputs(folder, sources)
+    text = json.dumps(recipe, sort_keys=True)
+    for need in needs:
+        text = text.replace(_placeholder(need.name), need.digest)
+    compiled_against = _required(recipe, "build", "host")
+    digest = _digest([text, inputs, [n.digest for n in needs if n.name in compiled_against]])
+    recipe = json.loads(text.replace(_placeholder(name), digest))
+    digests = {need.name: need.digest for need in needs} | {name: digest}
+    return Build(
+        name=name,
+        version=recipe["package"]["version"],
+        string=recipe["build"]["string"],
+        subdir="noarch" if recipe["build"].get("noarch") else str(Platform.current()),
+        digest=digest,
+        recipe=folder,
+        inputs=inputs,
+        variant=variant,
+        environment={digest_variable(name): digest for name, digest in digests.items()},
+        requirements={kind: _specs(recipe, kind) for kind in ("build", "host", "run")},
+        needs=needs,
+        tests=[_read_test(test, folder) for test in recipe.get("tests", [])],
+    )
+
+
+def _read_test(test: Any, folder: Path) -> RecipeTest:
+    script = test.get("script")
+    if isinstance(script, str):
+        script = [script]
+    if not isinstance(script, list) or test.get("files") or _specs(test, "build"):
+        raise InputError(
+            f"{display(folder / 'recipe.yaml')}: the driver cannot run one of the tests. Write "
+            'each as a list of commands under "script", with what it needs in "requirements: run".'
+        )
+    return RecipeTest("\n".join(script), _specs(test, "run"))
+
+
+def _specs(section: Any, kind: str) -> list[str]:
+    # pin_compatible() renders as a table. It repeats a host requirement, and only the builder
+    # can resolve it.
+    return [spec for spec in section.get("requirements", {}).get(kind, []) if isinstance(spec, str)]
+
+
+def _required(recipe: Any, *kinds: str) -> set[str]:
+    return {spec_name(spec) for kind in kinds for spec in _specs(recipe, kind)}
+
+
+def _placeholder(name: str) -> str:
+    return "z" + _digest(name) + "z"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
