@@ -19,6 +19,9 @@ build:
     file: build.sh
   dynamic_linking:
     overlinking_behavior: error
+    # The library names libgomp.so.1, which _openmp_mutex provides. The check follows that
+    # link into whichever runtime PyTorch chose, and would have this package pin it.
+    missing_dso_allowlist: ["**/libomp.so", "**/libgomp.so*"]
 
 requirements:
   build:
@@ -33,8 +36,11 @@ requirements:
     # The CPU build is small and has every header needed. Its run export pins the minor
     # version and no flavour, so the result also installs beside a CUDA build.
     - libtorch ${{ pytorch }}.* cpu*
-    # Provides libgomp.so.1, as a link to the OpenMP runtime that PyTorch itself uses.
     - _openmp_mutex
+  run:
+    # gcc 11 exports these under their former names, which are now empty packages.
+    - libgcc
+    - libstdcxx
 
 about:
   summary: The PyTorch operators of apex

@@ -6,7 +6,7 @@ from pathlib import Path
 
 MAX_LINES = 30
 MAX_LINE_LENGTH = 300
-LINES_AFTER_A_FAULT = 2
+LINES_AFTER_A_FAULT = 3
 ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 # As compilers, the linker, CMake, the shell, Python and pytest report a cause.
 FAULT = re.compile(
