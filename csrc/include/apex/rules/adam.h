@@ -1,0 +1,133 @@
+// m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) g^2;  p -= lr (m / c1) / (sqrt(v / c2) + eps),
+// with c = 1 - b^step. Weight decay joins either g or the update.
+#pragma once
+
+#include "apex/rules/rule.h"
+
+namespace apex {
+
+template <class A>
+struct AdamUpdate {
+  A beta1, beta2, rest1, rest2, eps, gradient_decay, update_decay;
+  A lr, inverse_c1, inverse_c2;
+
+  APEX_SHARED void operator()(A g, A& p, A& m, A& v) const {
+    // Not multiplying by a decay of zero keeps an infinite parameter out of the moments.
+    g += gradient_decay != 0 ? gradient_decay * p : A(0);
+    m = beta1 * m + rest1 * g;
+    v = beta2 * v + rest2 * g * g;
+    const A update = m * inverse_c1 / (sqrt(v * inverse_c2) + eps);
+    p -= lr * (update + (update_decay != 0 ? update_decay * p : A(0)));
+  }
+};
+
+// The constants, worked out on the host in double and kept in both precisions: most GPUs are slow
+// at double, and 1 - 0.999f is wrong in its fifth digit.
+class AdamConstants {
+ public:
+  explicit AdamConstants(const ApexAdam& args) : single_(args), double_(args) {}
+
+  template <class A>
+  APEX_SHARED AdamUpdate<A> at(A lr, A step) const {
+    if constexpr (sizeof(A) == sizeof(float)) {
+      return single_.at(lr, step);
+    } else {
+      return double_.at(lr, step);
+    }
+  }
+
+ private:
+  template <class A>
+  struct In {
+    AdamUpdate<A> update;
+    A log_beta1, log_beta2;
+    bool corrects;
+
+    explicit In(const ApexAdam& a)
+        : update{A(a.beta1),
+                 A(a.beta2),
+                 A(1 - a.beta1),
+                 A(1 - a.beta2),
+                 A(a.eps),
+                 A(a.decoupled_decay ? 0 : a.weight_decay),
+                 A(a.decoupled_decay ? a.weight_decay : 0),
+                 0,
+                 1,
+                 1},
+          log_beta1(log(a.beta1)),
+          log_beta2(log(a.beta2)),
+          corrects(a.bias_correction) {}
+
+    APEX_SHARED AdamUpdate<A> at(A lr, A step) const {
+      AdamUpdate<A> result = update;
+      result.lr = lr;
+      if (corrects) {
+        result.inverse_c1 = -1 / expm1(step * log_beta1);
+        result.inverse_c2 = -1 / expm1(step * log_beta2);
+      }
+      return result;
+    }
+  };
+
+  In<float> single_;
+  In<double> double_;
+};
+
+struct AdamLists : Rule {
+  enum { kG, kP, kM, kV, kMaster };
+};
+
+struct AdamRule : AdamLists {
+  static constexpr int kLists = 4;
+  static constexpr unsigned kReads = list_bits(kG, kP, kM, kV), kWrites = list_bits(kP, kM, kV);
+
+  AdamConstants constants;
+  double lr;
+  int64_t step;
+
+  template <class A>
+  struct Bound {
+    AdamUpdate<A> update;
+    APEX_SHARED A operator()(A (&x)[kLists]) const {
+      update(x[kG], x[kP], x[kM], x[kV]);
+      return 0;
+    }
+  };
+
+  template <class A>
+  APEX_SHARED Bound<A> bind() const {
+    return {constants.at(A(lr), A(step))};
+  }
+};
+
+template <bool kHasMaster>
+struct CapturableAdamRule : AdamLists {
+  static constexpr int kLists = kHasMaster ? 5 : 4;
+  static constexpr int kWeight = kHasMaster ? kMaster : kP;
+  static constexpr unsigned kReads = list_bits(kG, kWeight, kM, kV);
+  static constexpr unsigned kWrites = kReads | list_bits(kP);
+
+  AdamConstants constants;
+  ApexStepState state;
+
+  template <class A>
+  struct Bound {
+    AdamUpdate<A> update;
+    A inv_scale;
+    APEX_SHARED A operator()(A (&x)[kLists]) const {
+      x[kG] *= inv_scale;
+      update(x[kG], x[kWeight], x[kM], x[kV]);
+      x[kP] = x[kWeight];
+      return 0;
+    }
+  };
+
+  APEX_SHARED bool skipped() const { return *state.skip == 1; }
+
+  template <class A>
+  APEX_SHARED Bound<A> bind() const {
+    return {constants.at(A(*state.lr), A(*state.step)), A(*state.inv_scale)};
+  }
+};
+
+}  // namespace apex

@@ -1,0 +1,88 @@
+#include "apex/rules/adam.h"
+#include "cpu_launcher.h"
+#include "libapex.h"
+#include "operators.h"
+
+namespace apex {
+namespace {
+
+ApexAdam adam_arguments(const char* op, double beta1, double beta2, double eps, int64_t mode,
+                        bool bias_correction, double weight_decay) {
+  TORCH_CHECK(mode == 0 || mode == 1, op, ": mode is ", mode,
+              ". Use 0 to add the weight decay to the gradient, or 1 for AdamW.");
+  TORCH_CHECK(!bias_correction || (0 <= beta1 && beta1 < 1 && 0 <= beta2 && beta2 < 1), op,
+              ": betas are (", beta1, ", ", beta2, "). Bias correction needs both in [0, 1).");
+  return {beta1, beta2, eps, weight_decay, int32_t(mode), bias_correction};
+}
+
+void adam(at::TensorList g, at::TensorList p, at::TensorList m, at::TensorList v, double lr,
+          double beta1, double beta2, double eps, int64_t step, int64_t mode, bool bias_correction,
+          double weight_decay) {
+  const char* op = "multi_tensor_adam";
+  const ApexAdam args = adam_arguments(op, beta1, beta2, eps, mode, bias_correction, weight_decay);
+  TORCH_CHECK(!bias_correction || step >= 1, op, ": step is ", step, ". Count steps from 1.");
+  const TensorLists lists(op, {g, p, m, v}, AdamRule::kWrites);
+  if (lists.device().is_cuda()) {
+    GpuCall(lists.device()).run(APEX_KERNEL(apex_adam), lists.get(), &args, lr, step);
+  } else if (lists.device().is_cpu()) {
+    run_on_cpu(*lists.get(), AdamRule{{}, AdamConstants(args), lr, step});
+  }
+  lists.write_back();
+}
+
+template <bool kHasMaster>
+void run_capturable(const TensorLists& lists, const ApexAdam& args, const at::Tensor& flag,
+                    const at::Tensor& lr, const at::Tensor& step, const at::Tensor& inv_scale) {
+  const ApexStepState state{lists.scalar<float>(lr, "lr"), lists.scalar<int32_t>(step, "step"),
+                            lists.scalar<float>(inv_scale, "inv_scale"),
+                            lists.scalar<int32_t>(flag, "noop_flag")};
+  if (lists.device().is_cuda()) {
+    GpuCall(lists.device()).run(APEX_KERNEL(apex_adam_capturable), lists.get(), &args, &state);
+  } else if (lists.device().is_cpu()) {
+    run_on_cpu(*lists.get(), CapturableAdamRule<kHasMaster>{{}, AdamConstants(args), state});
+  }
+  lists.write_back();
+}
+
+void adam_capturable(const at::Tensor& flag, at::TensorList g, at::TensorList p, at::TensorList m,
+                     at::TensorList v, const at::Tensor& lr, double beta1, double beta2, double eps,
+                     const at::Tensor& step, int64_t mode, bool bias_correction,
+                     double weight_decay, const at::Tensor& inv_scale) {
+  const char* op = "multi_tensor_adam_capturable";
+  run_capturable<false>({op, {g, p, m, v}, CapturableAdamRule<false>::kWrites, flag.device()},
+                        adam_arguments(op, beta1, beta2, eps, mode, bias_correction, weight_decay),
+                        flag, lr, step, inv_scale);
+}
+
+void adam_capturable_master(const at::Tensor& flag, at::TensorList g, at::TensorList p,
+                            at::TensorList m, at::TensorList v, at::TensorList master,
+                            const at::Tensor& lr, double beta1, double beta2, double eps,
+                            const at::Tensor& step, int64_t mode, bool bias_correction,
+                            double weight_decay, const at::Tensor& inv_scale) {
+  const char* op = "multi_tensor_adam_capturable_master";
+  run_capturable<true>({op, {g, p, m, v, master}, CapturableAdamRule<true>::kWrites, flag.device()},
+                       adam_arguments(op, beta1, beta2, eps, mode, bias_correction, weight_decay),
+                       flag, lr, step, inv_scale);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(apex, m) {
+  define_operator<adam>(
+      m, "adam",
+      "(Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] m, Tensor(c!)[] v, float lr, float beta1,"
+      " float beta2, float eps, int step, int decay_mode, bool bias_correction, float weight_decay)"
+      " -> ()");
+  define_operator<adam_capturable>(
+      m, "adam_capturable",
+      "(Tensor flag, Tensor(a!)[] g, Tensor(b!)[] p, Tensor(c!)[] m, Tensor(d!)[] v, Tensor lr,"
+      " float beta1, float beta2, float eps, Tensor step, int decay_mode, bool bias_correction,"
+      " float weight_decay, Tensor inv_scale) -> ()");
+  define_operator<adam_capturable_master>(
+      m, "adam_capturable_master",
+      "(Tensor flag, Tensor(a!)[] g, Tensor(b!)[] p, Tensor(c!)[] m, Tensor(d!)[] v,"
+      " Tensor(e!)[] master, Tensor lr, float beta1, float beta2, float eps, Tensor step, int decay_mode,"
+      " bool bias_correction, float weight_decay, Tensor inv_scale) -> ()");
+}
+
+}  // namespace apex

@@ -1,0 +1,59 @@
+// LayerNorm and RMSNorm. norm.cpp holds the operators, norm_aten.cpp their arithmetic in ATen, and
+// norm_autograd.cpp the differentiable operator built on them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+namespace apex {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+inline at::Tensor or_undefined(const OptionalTensor& tensor) {
+  return tensor.value_or(at::Tensor());
+}
+
+// The settings of one call. The weight and bias are undefined where absent.
+struct Norm {
+  c10::SymIntArrayRef shape;
+  at::Tensor weight, bias;
+  double eps;
+  bool rms;
+
+  c10::SymInt cols() const;
+  c10::SymInt rows(const at::Tensor& x) const;
+  // The dtype of the arithmetic and of the statistics.
+  at::ScalarType arithmetic(const at::Tensor& x) const;
+};
+
+// One value for each row. The mean is undefined for RMSNorm.
+struct NormStatistics {
+  at::Tensor mean, invvar;
+};
+
+// Undefined where absent, or not wanted.
+struct NormGradients {
+  at::Tensor x, weight, bias;
+};
+
+// Returns [y, mean, invvar], or [y, invvar] for RMSNorm. y has x's dtype unless one is given.
+std::vector<at::Tensor> norm_forward(const at::Tensor& x, c10::SymIntArrayRef shape,
+                                     const OptionalTensor& weight, const OptionalTensor& bias,
+                                     double eps, bool rms, std::optional<at::ScalarType> dtype);
+
+// Returns dx, then with `parameters` the gradients of whichever of weight and bias are given.
+std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const OptionalTensor& mean,
+                                      const at::Tensor& invvar, const at::Tensor& saved,
+                                      c10::SymIntArrayRef shape, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, double eps, bool rms,
+                                      bool from_output, bool parameters);
+
+// These work on any device, give results in the arithmetic dtype, and can be differentiated.
+NormStatistics statistics_in_aten(const Norm& norm, const at::Tensor& x);
+at::Tensor output_in_aten(const Norm& norm, const at::Tensor& x, const NormStatistics& statistics);
+NormGradients gradients_in_aten(const Norm& norm, const at::Tensor& dy, const at::Tensor& saved,
+                                const NormStatistics& statistics, bool from_output, bool parameters);
+
+}  // namespace apex

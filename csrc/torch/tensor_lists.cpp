@@ -1,0 +1,111 @@
+#include "tensor_lists.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_like.h>
+
+#include "libapex.h"
+
+namespace apex {
+namespace {
+
+// Whether the same offset means the same index in both. `model` is dense.
+bool same_order(const at::Tensor& tensor, const at::Tensor& model) {
+  if (model.is_contiguous()) return tensor.is_contiguous();
+  if (tensor.sizes() != model.sizes()) return false;
+  for (int64_t d = 0; d < model.dim(); ++d) {
+    if (model.size(d) > 1 && tensor.stride(d) != model.stride(d)) return false;
+  }
+  return true;
+}
+
+// A tensor whose memory order the whole slot can take, or null for row-major order. The last list
+// is the usual choice, since it is written.
+const at::Tensor* order_of(at::ArrayRef<at::TensorList> lists, size_t slot) {
+  const at::Tensor& last = lists.back()[slot];
+  if (last.is_contiguous() || !last.is_non_overlapping_and_dense()) return nullptr;
+  for (const at::TensorList& list : lists) {
+    if (list[slot].sizes() != last.sizes()) return nullptr;
+  }
+  return &last;
+}
+
+}  // namespace
+
+TensorLists::TensorLists(const char* op, std::initializer_list<at::TensorList> given,
+                         unsigned written, at::Device otherwise)
+    : op_(op), device_(otherwise) {
+  const Lists lists(given);
+  const size_t slots = lists[0].size();
+  for (size_t i = 1; i < lists.size(); ++i) {
+    TORCH_CHECK(lists[i].size() == slots, op, ": list ", i, " has ", lists[i].size(),
+                " tensors, but list 0 has ", slots, ". Pass lists of one length.");
+  }
+  if (slots) device_ = lists[0][0].device();
+  sizes_.reserve(slots);
+  arrays_.reserve(slots * lists.size());
+  for (size_t slot = 0; slot < slots; ++slot) {
+    check_slot(lists, slot);
+    if (!device_.is_meta()) add_slot(lists, slot, written);
+  }
+  view_ = {int64_t(sizes_.size()), int32_t(lists.size()), sizes_.data(), arrays_.data()};
+}
+
+void TensorLists::check_slot(Lists lists, size_t slot) const {
+  for (size_t i = 0; i < lists.size(); ++i) {
+    const at::Tensor& tensor = lists[i][slot];
+    TORCH_CHECK(tensor.defined(), op_, ": tensor ", slot, " of list ", i,
+                " is None. Leave out the parameters that have no gradient.");
+    check_supported(tensor, op_);
+    TORCH_CHECK(tensor.device() == device_, op_, ": tensor ", slot, " of list ", i, " is on ",
+                tensor.device(), ", but the first is on ", device_,
+                ". Make one call for each device.");
+    TORCH_CHECK(is_floating(tensor), op_, ": tensor ", slot, " of list ", i, " is ",
+                tensor.scalar_type(), ". Use float32, float16, bfloat16 or float64.");
+    TORCH_CHECK(tensor.sym_numel() == lists[0][slot].sym_numel(), op_, ": tensor ", slot,
+                " has shape ", tensor.sym_sizes(), " in list ", i, " but ",
+                lists[0][slot].sym_sizes(), " in list 0. Pass the same sizes in every list.");
+  }
+}
+
+void TensorLists::add_slot(Lists lists, size_t slot, unsigned written) {
+  const at::Tensor* model = order_of(lists, slot);
+  sizes_.push_back(lists[0][slot].numel());
+  for (size_t i = 0; i < lists.size(); ++i) {
+    const at::Tensor& tensor = lists[i][slot];
+    if (!tensor.is_neg() && (model ? same_order(tensor, *model) : tensor.is_contiguous())) {
+      arrays_.push_back(array_of(tensor));
+      continue;
+    }
+    const bool is_written = written >> i & 1;
+    TORCH_CHECK(!is_written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes, op_,
+                ": tensor ", slot, " of list ", i,
+                " is written, but several of its elements share one address. Clone it first.");
+    const c10::AutoGradMode no_grad(false);
+    at::Tensor copy = model ? at::empty_like(*model, tensor.options())
+                            : at::empty_like(tensor, at::MemoryFormat::Contiguous);
+    arrays_.push_back(array_of(copy.copy_(tensor)));
+    copies_.push_back({tensor, std::move(copy), is_written});
+  }
+}
+
+void TensorLists::write_back() const {
+  for (const auto& [original, copy, written] : copies_) {
+    // Past autograd and the version counter, as the kernels' own writes are.
+    const at::AutoDispatchBelowADInplaceOrView below;
+    if (written) original.copy_(copy);
+  }
+}
+
+void* TensorLists::scalar(const at::Tensor& tensor, const char* name, at::ScalarType type) const {
+  TORCH_CHECK(tensor.defined() && tensor.scalar_type() == type && tensor.sym_numel() == 1 &&
+                  tensor.device() == device_,
+              op_, ": ", name, " must be a one-element ", type, " tensor on ", device_, ", but is ",
+              tensor.defined()
+                  ? c10::str(tensor.scalar_type(), tensor.sym_sizes(), " on ", tensor.device())
+                  : "None",
+              ".");
+  return device_.is_meta() ? nullptr : tensor.data_ptr();
+}
+
+}  // namespace apex

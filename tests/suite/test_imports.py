@@ -1,0 +1,64 @@
+import importlib
+import importlib.metadata
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import apex
+from apex import _binding
+
+
+@pytest.mark.parametrize("module", ["apex", "amp_C", "fused_layer_norm_cuda"])
+def test_top_level_module_imports_first_and_leaves_the_gpu_alone(module):
+    code = f"import {module}, torch; print(torch.cuda.is_initialized())"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "False\n", result.stderr
+    assert Path(importlib.import_module(module).__file__).with_name("py.typed").is_file()
+
+
+def test_every_module_imports_and_has_what_it_exports():
+    names = [found.name for found in pkgutil.walk_packages(apex.__path__, "apex.")]
+    assert "apex.optimizers.fused_adam" in names
+    for name in names:
+        if not name.startswith("apex.tests"):
+            module = importlib.import_module(name)
+            assert [n for n in getattr(module, "__all__", ()) if not hasattr(module, n)] == []
+
+
+def test_version_is_that_of_the_distribution():
+    assert importlib.metadata.version("apex") == apex.__version__
+
+
+def test_binding_is_chosen_by_minor_release(tmp_path):
+    for release in ("2.1", "2.10"):
+        (tmp_path / f"libapex-torch{release}.so").touch()
+    assert _binding.find_binding("2.10.1+cu130", [tmp_path]).name == "libapex-torch2.10.so"
+
+
+def test_another_pytorch_is_refused_with_both_versions_and_a_remedy(tmp_path):
+    (tmp_path / "libapex-torch2.10.so").touch()
+    with pytest.raises(ImportError, match=r"(?s)PyTorch 2\.10, but 2\.13\.0.*conda install"):
+        _binding.find_binding("2.13.0", [tmp_path])
+
+
+def test_missing_binding_is_named(tmp_path):
+    with pytest.raises(ImportError, match=r"cannot find libapex-torch2\.13\.so"):
+        _binding.find_binding("2.13.0", [tmp_path])
+
+
+def test_deprecated_warning():
+    with pytest.warns(FutureWarning, match="going away") as caught:
+        apex.deprecated_warning("going away")
+    assert caught[0].category is apex.DeprecatedFeatureWarning
+
+
+def test_cudnn_check(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 8400)
+    assert apex.check_cudnn_version_and_warn("feature", 8400)
+    with pytest.warns(UserWarning, match="feature needs cuDNN 8500"):
+        assert not apex.check_cudnn_version_and_warn("feature", 8500)
