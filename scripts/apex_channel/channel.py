@@ -3,6 +3,7 @@
 import asyncio
 import filecmp
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,13 +48,15 @@ def _missing(packages: Packages, channel: Path) -> list[str]:
 
 
 def _index(channel: Path, subdir: Platform) -> None:
-    (channel / str(subdir)).mkdir(exist_ok=True)
+    folder = channel / str(subdir)
+    folder.mkdir(exist_ok=True)
     try:
         asyncio.run(index_fs(channel, subdir, write_zst=True, write_shards=False))
     except Exception as error:  # py-rattler exports no type for the indexer's errors.
+        torn = [file.name for file in folder.glob("*.conda") if not zipfile.is_zipfile(file)]
         raise PublishError(
-            f"cannot index {display(channel / str(subdir))}: {error}\n"
-            "Move any damaged package out of that folder, then run again."
+            f"cannot index {display(folder)}: {error}\n"
+            f"Move {', '.join(torn) or 'any damaged package'} out of that folder, then run again."
         ) from error
 
 

@@ -46,7 +46,9 @@ class Solver:
     ) -> list[rattler.RepoDataRecord]:
         """Takes each package from the channel folders `first`, or else from upstream."""
         channels = [*(folder.as_uri() for folder in first), UPSTREAM_CHANNEL]
-        request = rattler.solve(channels, list(specs), self._gateway, virtual_packages=machine)
+        # Given as text, a spec is parsed more strictly than the builder does it.
+        parsed = [rattler.MatchSpec(spec) for spec in specs]
+        request = rattler.solve(channels, parsed, self._gateway, virtual_packages=machine)
         try:
             return asyncio.run(request)
         except SolverError as error:

@@ -10,7 +10,7 @@ LINES_AFTER_A_FAULT = 3
 ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 # As compilers, the linker, CMake, the shell, Python and pytest report a cause.
 FAULT = re.compile(
-    r"\b(error|ERROR)( #?\w+(-D)?)?:|undefined reference|cannot find -l|CMake Error"
+    r"\b(error|ERROR|fatal)( #\S+)? *:|undefined reference|cannot find -l|CMake Error"
     r"|command not found|No such file or directory|No space left|\bKilled\b|Segmentation fault"
     r"|\w+(Error|Exception):|^E {3}|^(FAILED|ERROR) "
 )

@@ -35,10 +35,8 @@ def select(variants: list[Variant], patterns: Sequence[str]) -> list[Variant]:
             continue
         matches = fnmatch.filter(ids, pattern)
         if not matches:
-            widened = f"*{pattern}*" if f"-{pattern}" in " ".join(ids) else f"{pattern}-*"
-            hint = did_you_mean(pattern, [*ids, AUTO])
-            if fnmatch.filter(ids, widened):
-                hint = f' Did you mean "{widened}"?'
+            wider = [glob for glob in (f"{pattern}*", f"*{pattern}*") if fnmatch.filter(ids, glob)]
+            hint = f' Did you mean "{wider[0]}"?' if wider else did_you_mean(pattern, [*ids, AUTO])
             raise InputError(
                 f'--only "{pattern}" matches no variant.{hint} The variants are: {", ".join(ids)}'
             )

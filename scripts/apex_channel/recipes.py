@@ -134,10 +134,13 @@ def _read_test(test: Any, folder: Path) -> RecipeTest:
     script = test.get("script")
     if isinstance(script, str):
         script = [script]
-    if not isinstance(script, list) or test.get("files") or _specs(test, "build"):
+    # The builder leaves the expressions in a script unrendered.
+    is_plain = isinstance(script, list) and not any("${{" in line for line in script)
+    if not is_plain or test.get("files") or _specs(test, "build"):
         raise InputError(
             f"{display(folder / 'recipe.yaml')}: the driver cannot run one of the tests. Write "
-            'each as a list of commands under "script", with what it needs in "requirements: run".'
+            'each as a "script" of plain commands, with no ${{ }} and no "files", and list what '
+            'it needs under "requirements: run".'
         )
     return RecipeTest("\n".join(script), _specs(test, "run"))
 

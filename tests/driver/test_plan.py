@@ -1,0 +1,127 @@
+"""Plans come from the real builder and solver. Nothing is built."""
+
+import pytest
+
+from apex_channel.errors import InputError
+from apex_channel.plan import select
+from apex_channel.variants import Variant
+from toy import CPU, GPU
+
+VARIANTS = [
+    Variant({"toolkit": toolkit, "pytorch": minor})
+    for toolkit in ("cpu", "cuda129")
+    for minor in ("2.1", "2.10")
+]
+
+
+def files(plan):
+    return {
+        (variant, build["name"]): build["file"]
+        for variant, entry in plan.items()
+        for build in entry["builds"]
+    }
+
+
+def rebuilt(before, after):
+    return {key for key, file in files(after).items() if file not in files(before).values()}
+
+
+@pytest.mark.parametrize(
+    ("patterns", "ids"),
+    [
+        ([], ["cpu-pytorch2.1", CPU, "cuda129-pytorch2.1", GPU]),
+        (["cpu-pytorch2.1"], ["cpu-pytorch2.1"]),
+        (["*2.10"], [CPU, GPU]),
+        ([GPU, "cuda*", GPU], ["cuda129-pytorch2.1", GPU]),
+    ],
+)
+def test_only_selects_by_glob(patterns, ids):
+    assert [variant.id for variant in select(VARIANTS, patterns)] == ids
+
+
+@pytest.mark.parametrize(
+    ("pattern", "suggestion"),
+    [("cpu-pytoch2.10", CPU), ("cpu", "cpu*"), ("2.10", "*2.10*"), ("Auto", "auto")],
+)
+def test_a_glob_that_matches_nothing_gets_a_suggestion(pattern, suggestion):
+    with pytest.raises(InputError) as error:
+        select(VARIANTS, [CPU, pattern])
+    assert f'"{pattern}" matches no variant. Did you mean "{suggestion}"?' in str(error.value)
+    assert GPU in str(error.value)
+
+
+def test_builds_come_in_dependency_order_and_are_shared(toy):
+    plan = toy.plan()
+    assert set(plan[CPU]) == {"id", "toolkit", "pytorch", "available", "reason", "builds"}
+    assert [build["name"] for build in plan[CPU]["builds"]] == ["glue", "app"]
+    assert [build["name"] for build in plan[GPU]["builds"]] == ["glue", "kernel", "app"]
+    assert files(plan)[CPU, "glue"] == files(plan)[GPU, "glue"]
+    assert plan[CPU]["available"] is plan[GPU]["available"] is True
+    assert not toy.output.exists()
+    table = toy.run("plan")
+    assert all(file.split("/")[1].removesuffix(".conda") in table for file in files(plan).values())
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        ("source/kernel/new.c", {(GPU, "kernel"), (GPU, "app")}),
+        ("source/app/make.sh", {(CPU, "app"), (GPU, "app")}),
+        ("recipes/glue/patch", {(CPU, "glue"), (GPU, "glue"), (CPU, "app"), (GPU, "app")}),
+        ("source/app/__pycache__/x.pyc", set()),
+        ("README.md", set()),
+    ],
+)
+def test_a_change_renames_the_builds_that_it_reaches(toy, changed, expected):
+    before = toy.plan()
+    toy.write(changed, "changed")
+    assert rebuilt(before, toy.plan()) == expected
+
+
+def test_one_more_pytorch_shares_the_kernels(toy):
+    before = toy.plan()
+    toy.edit("variants/cuda129.yaml", "[2.10]", "[2.10, 2.20]")
+    new = "cuda129-pytorch2.20"
+    assert rebuilt(before, toy.plan()) == {(new, "glue"), (new, "app")}
+
+
+def test_names_do_not_depend_on_where_the_project_lies(toy, tmp_path):
+    before = toy.plan()
+    moved = toy.root.rename(tmp_path / "moved [here]")
+    toy.root.mkdir()
+    assert toy.plan("--project", str(moved)) == before
+
+
+@pytest.mark.parametrize(("driver", "expected"), [("", CPU), ("11.8", CPU), ("12.4", GPU)])
+def test_auto_follows_the_driver(toy, driver, expected):
+    toy.edit("variants/cpu.yaml", "[2.10]", "[2.9, 2.10]")
+    assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA=driver)) == [expected]
+
+
+def test_a_variant_that_does_not_solve_is_unavailable_with_the_reason(toy):
+    toy.edit("recipes/kernel/recipe.yaml", "__cuda >=12", "__cuda >=12, zlib >=999")
+    plan = toy.plan()
+    assert (plan[CPU]["available"], plan[GPU]["available"]) == (True, False)
+    assert "zlib >=999" in plan[GPU]["reason"]
+    assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA="12.9")) == [CPU]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "old", "new", "message"),
+    [
+        ("kernel", "__cuda >=12", "app", "the recipes require each other"),
+        ("glue", "name: glue", "name: paste", 'the package "paste" must be built once'),
+        ("glue", "source/glue", "source/gone", 'the source "../../source/gone" does not exist'),
+        ("glue", "build:", "biuld:", "the recipes do not render for cpu-pytorch2.10"),
+        ("app", "  - script:", "  - python:\n     imports:", "cannot run one of the tests"),
+        ("app", "app.txt\n", "app.txt ${{ toolkit }}\n", "cannot run one of the tests"),
+        ("app", "string: $", "string: same # $", "two different builds would both be named"),
+    ],
+)
+def test_a_wrong_recipe_is_bad_input(toy, recipe, old, new, message):
+    toy.edit(f"recipes/{recipe}/recipe.yaml", old, new)
+    assert message in toy.run("plan", status=2)
+
+
+def test_a_folder_that_is_no_project_is_bad_input(toy):
+    assert "is not a project" in toy.run("plan", "--project", "source", status=2)

@@ -1,0 +1,44 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+@pytest.fixture
+def run():
+    """Runs a command that must end with `status`, and returns what it printed."""
+
+    def run(*command, status=0, **options):
+        result = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout if status == 0 else result.stdout + result.stderr
+
+    return run
+
+
+@pytest.fixture
+def new_user(tmp_path):
+    """The variables of a user with an empty home and no active environment."""
+    activation = ("CONDA", "MAMBA", "PIXI", "PYTHON", "XDG")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(activation)}
+    if "SSL_CERT_FILE" in env:  # mamba alone does not read that variable.
+        env["MAMBA_SSL_VERIFY"] = env["SSL_CERT_FILE"]
+    (tmp_path / "home").mkdir()
+    return env | {"HOME": str(tmp_path / "home")}
+
+
+@pytest.fixture
+def bare_machine(new_user, tmp_path):
+    """Makes the variables of a new user whose PATH has only the shell's tools and `programs`."""
+
+    def make(*programs):
+        folder = tmp_path / "bin"
+        folder.mkdir()
+        for tool in ("bash", "cp", "dirname", "mkdir", "mktemp", "mv", "realpath", "rm", "uname"):
+            (folder / tool).symlink_to(shutil.which(tool))
+        for program in programs:
+            (folder / program).symlink_to(shutil.which(program))
+        return new_user | {"PATH": str(folder)}
+
+    return make

@@ -1,0 +1,36 @@
+"""scripts/pixi, on machines that have one way each to get pixi."""
+
+from pathlib import Path
+
+import pytest
+
+from toy import CHECKOUT
+
+PIXI = CHECKOUT / "scripts" / "pixi"
+
+
+@pytest.mark.parametrize("installer", ["mamba", "python3"])
+def test_pixi_is_installed_once_under_the_users_folders(run, bare_machine, installer):
+    env = bare_machine(installer)
+    version = run(PIXI, "--version", env=env)
+    assert version.startswith("pixi 0.")
+    assert [path.name for path in Path(env["HOME"], ".local/share/apex-channel").iterdir()] == [
+        "pixi"
+    ]
+    Path(env["PATH"], installer).unlink()
+    assert run(PIXI, "--version", env=env) == version
+
+
+def test_a_pixi_on_path_runs_in_the_checkout_with_the_arguments_intact(run, bare_machine, tmp_path):
+    env = bare_machine()
+    pixi = Path(env["PATH"], "pixi")
+    pixi.write_text('#!/bin/sh\nprintf "%s\\n" "$PWD" "$@"\n')
+    pixi.chmod(0o755)
+    out = run(PIXI, "run", "a b", "*", env=env, cwd=tmp_path)
+    assert out.splitlines() == [str(CHECKOUT), "run", "a b", "*"]
+
+
+def test_with_no_installer_the_error_says_what_to_get(run, bare_machine):
+    env = bare_machine()
+    env["PATH"] += f":{PIXI.parent}"  # The script must not take itself for pixi.
+    assert "mamba, micromamba, conda, or python3" in run(PIXI, "--version", env=env, status=1)

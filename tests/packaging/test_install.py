@@ -1,0 +1,82 @@
+"""Builds and publishes the real CPU variant, then installs it by name as a user would."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import apex_channel
+from toy import CHECKOUT, CPU, Toy, indexed
+
+TRAINING = """
+import amp_C
+import importlib.metadata, importlib.resources, json
+import torch
+import apex
+from apex.normalization import FusedLayerNorm
+from apex.optimizers import FusedAdam
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 32), FusedLayerNorm(32), torch.nn.Linear(32, 1))
+optimizer = FusedAdam(model.parameters(), lr=1e-2)
+inputs = torch.randn(64, 8)
+losses = []
+for _ in range(200):
+    optimizer.zero_grad()
+    loss = torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+print(json.dumps({
+    "losses": losses,
+    "versions": [apex.__version__, importlib.metadata.version("apex")],
+    "typed": importlib.resources.files("apex").joinpath("py.typed").is_file(),
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory):
+    """An empty folder in which build-all has run."""
+    user = Toy(tmp_path_factory.mktemp("a user"))
+    user.run("build-all", "--project", str(CHECKOUT), "--only", CPU)
+    yield user
+    shutil.rmtree(user.root / "pkgs", ignore_errors=True)
+
+
+def test_the_variant_passes_its_shipped_suite_and_is_published(user):
+    report = user.report()[CPU]
+    assert report["result"] == "published"
+    assert report["tests"]["passed"] > 0 == report["tests"]["failed"]
+    assert report["gpu_tests"]["skipped"] > 0 == report["gpu_tests"]["passed"]
+
+
+def test_the_packages_carry_their_pins(user):
+    records = {record["name"]: record for record in indexed(user.output / "apex-channel").values()}
+    assert records.keys() == {"apex", "libapex-torch"}
+    assert {record["version"] for record in records.values()} == {apex_channel.__version__}
+    assert "pytorch 2.10.* cpu*" in records["apex"]["depends"]
+    assert records["apex"]["constrains"] == ["nvidia-apex <0.0a0"]
+    binding = records["libapex-torch"]["depends"]
+    assert "libtorch >=2.10.0,<2.11.0a0" in binding
+    assert not any(name in spec for spec in binding for name in ("python", "cuda", "cpu"))
+
+
+@pytest.mark.parametrize("client", ["conda", "mamba"])
+def test_a_client_installs_by_name_and_a_model_trains(run, user, new_user, client, tmp_path):
+    condarc = Path(new_user["HOME"], ".condarc")
+    condarc.write_text("channels: [conda-forge]\ndefault_channels: []\n")
+    user.run("use", "--condarc", str(condarc))
+    env = new_user | {"CONDA_PKGS_DIRS": str(user.root / "pkgs")}
+    # An unmapped name would be looked up in public.
+    listing = {"conda": "--show", "mamba": "list"}[client]
+    assert user.output.as_uri() in run(client, "config", listing, "custom_channels", env=env)
+
+    prefix = tmp_path / "env"
+    run(client, "create", "--yes", "--prefix", prefix, "-c", "apex-channel", "apex", env=env)
+    result = json.loads(run(prefix / "bin/python", "-c", TRAINING, env=env, cwd=tmp_path))
+    shutil.rmtree(prefix)
+    assert result["losses"][-1] < result["losses"][0] / 100
+    assert result["versions"] == [apex_channel.__version__] * 2
+    assert result["typed"]
