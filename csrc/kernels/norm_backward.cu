@@ -1,0 +1,296 @@
+// With n the normalised input and g = dy * weight:
+//
+//   dx = invvar * (g - mean(g) - n * mean(g * n))     RMSNorm leaves out mean(g)
+//   dweight = sum over rows of dy * n                 dbias = sum over rows of dy
+//
+// One kernel reads dy and the saved tensor once. It runs just enough blocks to fill the device;
+// each walks down the rows, keeps its share of dweight and dbias in registers, and leaves that
+// for a last, small kernel to add up. Rows too long for a block's registers are cut into tiles of
+// columns, and their two means come from a kernel that runs first.
+#include <float.h>
+
+#include "apex/norm.h"
+#include "reduce.cuh"
+#include "rows.cuh"
+
+namespace apex {
+namespace {
+
+constexpr int kMostThreads = 512;
+
+APEX_DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+APEX_DEVICE double divide(double a, double b) { return a / b; }
+
+// A thread's part of one tile of one row.
+template <class Access, int kPacks>
+struct RowPart {
+  using A = typename Access::Arithmetic;
+  static constexpr int kWidth = Access::kWidth;
+
+  const ApexNorm& norm;
+  const ApexNormGradients& gradients;
+  const int64_t start;
+  const int cols;
+  A mean = 0, invvar = 0;
+  Held<Access, kPacks> held_dy, held_saved;
+
+  APEX_DEVICE RowPart(const ApexNorm& norm, const ApexNormGradients& gradients, int64_t row,
+                      int64_t start, int cols)
+      : norm(norm), gradients(gradients), start(start), cols(cols) {
+    held_dy.fetch(gradients.dy, row * norm.cols + start, cols);
+    held_saved.fetch(gradients.saved, row * norm.cols + start, cols);
+    if (cols) {
+      if (!norm.rms && !gradients.from_output) mean = static_cast<const A*>(norm.mean)[row];
+      invvar = static_cast<const A*>(norm.invvar)[row];
+    }
+  }
+
+  APEX_DEVICE void settle() {
+    held_dy.settle(gradients.dy.dtype);
+    held_saved.settle(gradients.saved.dtype);
+  }
+
+  // Calls visit(p, dy, n, g) with the values of each pack.
+  template <class Visit>
+  APEX_DEVICE void each(Visit visit) {
+    held_dy.compact();
+    held_saved.compact();
+    each_pack<Access, kPacks>(cols, [&](int p) {
+      A dy[kWidth], n[kWidth], g[kWidth];
+      read_or<Access>(norm.weight, start, cols, p, A(1), g);
+      Access::unpack(held_saved.packs[p], n);
+      if (gradients.from_output) {
+        A bias[kWidth];
+        read_or<Access>(norm.bias, start, cols, p, A(0), bias);
+        const A least = norm.weight.data ? fmax(A(norm.eps), A(FLT_MIN)) : A(1);
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) {
+          n[j] = divide(n[j] - bias[j], copysign(fmax(fabs(g[j]), least), g[j]));
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) n[j] = Access::has(cols, p, j) ? (n[j] - mean) * invvar : 0;
+      }
+      Access::unpack(held_dy.packs[p], dy);
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) g[j] *= dy[j];
+      visit(p, dy, n, g);
+    });
+  }
+};
+
+// The sums of g and of g * n.
+template <class A, int kWidth>
+APEX_DEVICE void add_to_sums(A (&sums)[2], const A (&n)[kWidth], const A (&g)[kWidth]) {
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j) {
+    sums[0] += g[j];
+    sums[1] += g[j] * n[j];
+  }
+}
+
+template <class Access, class A = typename Access::Arithmetic>
+__global__ void __launch_bounds__(kMostThreads)
+    sum_rows(const ApexNorm norm, const ApexNormGradients gradients, A* row_sums) {
+  constexpr int kPacks = 2;
+  const int64_t row = blockIdx.x, tile = blockDim.x * kPacks * Access::kWidth;
+  A sums[2] = {};
+  for (int64_t start = 0; start < norm.cols; start += tile) {
+    RowPart<Access, kPacks> part(norm, gradients, row, start, min(norm.cols - start, tile));
+    part.settle();
+    A of_tile[2] = {};
+    part.each([&](int, auto&, auto& n, auto& g) { add_to_sums(of_tile, n, g); });
+    sums[0] += of_tile[0];
+    sums[1] += of_tile[1];
+  }
+  LaneSum<A, 2>()(sums);
+  if (threadIdx.x < 2) row_sums[2 * row + threadIdx.x] = threadIdx.x ? sums[1] : sums[0];
+}
+
+// Starts a tile on its way into L2, which hides its latency and costs no register.
+APEX_DEVICE void prefetch_tile(ApexArray array, int64_t offset, int cols) {
+  constexpr int kStride = 64;
+  const char* tile = static_cast<const char*>(array.data) + offset * size_of(array.dtype);
+#pragma unroll 1
+  for (int at = threadIdx.x * kStride; at < cols * size_of(array.dtype); at += blockDim.x * kStride) {
+    prefetch(tile + at);
+  }
+}
+
+// Adds up the shares that the block's rows hold of each column, into out[0 .. cols).
+template <class Access, int kPacks, class A>
+APEX_DEVICE void write_shares(const A (&shares)[kPacks][Access::kWidth], int cols, A* out) {
+  __shared__ A buffer[kMostThreads * Access::kWidth];
+  const int run = blockDim.x * Access::kWidth, threads = blockDim.x * blockDim.y;
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < Access::kWidth; ++j) {
+      buffer[threadIdx.y * run + Access::column(0, j)] = shares[p][j];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < min(run, cols - p * run); i += threads) {
+      A sum = 0;
+#pragma unroll 1
+      for (int y = 0; y < blockDim.y; ++y) sum += buffer[y * run + i];
+      out[p * run + i] = sum;
+    }
+  }
+}
+
+// blockIdx.x is the tile. `shares` is [gradient][gridDim.y][cols], dweight first.
+template <class Access, int kPacks, class A = typename Access::Arithmetic>
+__global__ void __launch_bounds__(kMostThreads)
+    norm_backward(const ApexNorm norm, const ApexNormGradients gradients, const A* row_sums,
+                  A* shares, bool prefetches) {
+  constexpr int kWidth = Access::kWidth;
+  const int64_t tile = blockDim.x * kPacks * kWidth, start = blockIdx.x * tile;
+  const int cols = min(norm.cols - start, tile), stride = gridDim.y * blockDim.y;
+  A dweight[kPacks][kWidth] = {}, dbias[kPacks][kWidth] = {};
+  LaneSum<A, 2> lane_sum;
+
+  for (int64_t first = blockIdx.y * blockDim.y; first < norm.rows; first += stride) {
+    const int64_t row = first + threadIdx.y, offset = row * norm.cols + start;
+    // Threads past the last row still take part in the sums.
+    RowPart<Access, kPacks> part(norm, gradients, row, start, row < norm.rows ? cols : 0);
+    if (prefetches && row + stride < norm.rows) {
+      prefetch_tile(gradients.dy, offset + stride * norm.cols, cols);
+      prefetch_tile(gradients.saved, offset + stride * norm.cols, cols);
+    }
+    part.settle();
+
+    A sums[2] = {};
+    part.each([&](int p, auto& dy, auto& n, auto& g) {
+      add_to_sums(sums, n, g);
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        dweight[p][j] += dy[j] * n[j];
+        dbias[p][j] += dy[j];
+      }
+    });
+    if (!row_sums) {
+      lane_sum(sums);
+    } else if (part.cols) {
+      sums[0] = row_sums[2 * row];
+      sums[1] = row_sums[2 * row + 1];
+    }
+
+    const A mean_g = norm.rms ? 0 : divide(sums[0], A(norm.cols));
+    const A mean_gn = divide(sums[1], A(norm.cols));
+    part.each([&](int p, auto&, auto& n, auto& g) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) g[j] = (g[j] - mean_g - n[j] * mean_gn) * part.invvar;
+      Access::write(gradients.dx, offset, cols, p, g);
+    });
+  }
+
+  const int64_t own = blockIdx.y * norm.cols + start;
+  if (gradients.dweight.data) {
+    write_shares<Access>(dweight, cols, shares + own);
+    shares += gridDim.y * norm.cols;
+  }
+  if (gradients.dbias.data) write_shares<Access>(dbias, cols, shares + own);
+}
+
+constexpr int kSumColumns = 32, kSumRows = 16;
+
+// Adds up `count` rows of shares. blockIdx.y chooses the gradient.
+template <class A>
+__global__ void sum_shares(const A* shares, int count, int64_t cols, ApexArray first,
+                           ApexArray second) {
+  __shared__ A buffer[kSumRows][kSumColumns];
+  const int64_t column = int64_t(blockIdx.x) * kSumColumns + threadIdx.x;
+  shares += int64_t(blockIdx.y) * count * cols + column;
+  A sum = 0;
+  if (column < cols) {
+#pragma unroll 8
+    for (int i = threadIdx.y; i < count; i += kSumRows) sum += shares[i * cols];
+  }
+  buffer[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y != 0 || column >= cols) return;
+  for (int y = 1; y < kSumRows; ++y) sum += buffer[y][threadIdx.x];
+  const ApexArray out = blockIdx.y ? second : first;
+  store(out.data, out.dtype, column, sum);
+}
+
+template <class Access, int kPacks>
+void launch_tiles(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients& gradients,
+                  ApexWorkspace* workspace) {
+  using A = typename Access::Arithmetic;
+  const auto kernel = norm_backward<Access, kPacks>;
+  const int64_t lanes = ceil_div(norm.cols, Access::kWidth * kPacks);
+  const bool fits = lanes <= kMostThreads;
+  const int threads = fits && kPacks > 1 ? kMostThreads : kMostThreads / 2;
+  const dim3 block = row_block(gpu, fits ? lanes : threads, threads);
+  const int64_t tiles = ceil_div(lanes, block.x);
+  const int64_t resident = gpu.resident_blocks(kernel, block.x * block.y);
+  const int walkers = std::clamp<int64_t>(resident / tiles, 1, ceil_div(norm.rows, block.y));
+  // Beyond this much in flight on a multiprocessor, the loads fill the bus on their own, and
+  // prefetching only slows them.
+  const int64_t in_flight = walkers * block.y * norm.cols *
+                            (size_of(gradients.dy.dtype) + size_of(gradients.saved.dtype));
+  const bool prefetches = in_flight <= 48 * 1024 * gpu.multiprocessors();
+
+  const int wanted = bool(gradients.dweight.data) + bool(gradients.dbias.data);
+  const int64_t share_count = wanted * walkers * norm.cols;
+  if (!reserve(workspace, (share_count + (fits ? 0 : 2 * norm.rows)) * sizeof(A))) return;
+  A* shares = static_cast<A*>(workspace->data);
+  A* row_sums = fits ? nullptr : shares + share_count;
+
+  if (row_sums) gpu.launch(sum_rows<Access>, norm.rows, kMostThreads, norm, gradients, row_sums);
+  gpu.launch(kernel, dim3(tiles, walkers), block, norm, gradients, row_sums, shares, prefetches);
+  if (wanted) {
+    gpu.launch(sum_shares<A>, dim3(ceil_div(norm.cols, kSumColumns), wanted),
+               dim3(kSumColumns, kSumRows), shares, walkers, norm.cols,
+               gradients.dweight.data ? gradients.dweight : gradients.dbias, gradients.dbias);
+  }
+}
+
+// Chooses among 1, 3 and 4 packs a thread the count that leaves the fewest registers idle. Rows
+// that fit no block get 3.
+int packs_a_thread(const Gpu& gpu, int64_t packs) {
+  if (packs <= 32) return 1;
+  int best = 3, least_room = INT32_MAX;
+  for (int count : {3, 1, 4}) {
+    if (packs > count * kMostThreads) continue;
+    const int room = count * round_lanes(gpu, ceil_div(packs, count));
+    if (room < least_room) best = count, least_room = room;
+  }
+  return best;
+}
+
+template <class Access>
+void launch_backward(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients& gradients,
+                     ApexWorkspace* workspace) {
+  if constexpr (Access::kVectors) {
+    switch (packs_a_thread(gpu, norm.cols / Access::kWidth)) {
+      case 1:
+        return launch_tiles<Access, 1>(gpu, norm, gradients, workspace);
+      case 3:
+        return launch_tiles<Access, 3>(gpu, norm, gradients, workspace);
+      default:
+        return launch_tiles<Access, 4>(gpu, norm, gradients, workspace);
+    }
+  } else {
+    launch_tiles<Access, 2>(gpu, norm, gradients, workspace);
+  }
+}
+
+}  // namespace
+}  // namespace apex
+
+using namespace apex;
+
+int32_t apex_norm_backward(ApexQueue queue, const ApexNorm* norm,
+                           const ApexNormGradients* gradients, ApexWorkspace* workspace) {
+  return entry_point(queue, [&](const Gpu& gpu) {
+    with_access(norm->cols,
+                {gradients->dy, gradients->saved, gradients->dx, norm->weight, norm->bias},
+                [&](auto access) {
+                  launch_backward<decltype(access)>(gpu, *norm, *gradients, workspace);
+                });
+  });
+}

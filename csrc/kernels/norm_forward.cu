@@ -1,0 +1,126 @@
+// y = (x - mean) * invvar * weight + bias, where RMSNorm takes the mean as zero.
+//
+// A row is read once and stays in registers for three passes: the mean, the variance about that
+// mean, and the output. A row too long for a block's registers is read again in each pass. The
+// launch shape depends on the width alone, so a row's result does not depend on its batch.
+#include <stdexcept>
+
+#include "apex/norm.h"
+#include "reduce.cuh"
+#include "rows.cuh"
+
+namespace apex {
+namespace {
+
+constexpr int kMostLanes = 1024;
+
+template <class Access, int kPacks, bool kFits>
+__global__ void __launch_bounds__(kMostLanes)
+    norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y) {
+  using A = typename Access::Arithmetic;
+  constexpr int kWidth = Access::kWidth;
+  const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y, offset = row * norm.cols;
+  // Threads past the last row still take part in the sums.
+  const int64_t length = row < norm.rows ? norm.cols : 0;
+
+  Held<Access, kPacks> held;
+  if constexpr (kFits) {
+    held.fetch(x, offset, length);
+    held.settle(x.dtype);
+  }
+  // Adds up term(values, start, cols, p) over this thread's packs.
+  const auto pass = [&](auto term) {
+    const auto over_held = [&](int64_t start, int cols) {
+      A sum = 0;
+      held.compact();
+      each_pack<Access, kPacks>(cols, [&](int p) {
+        A values[kWidth];
+        Access::unpack(held.packs[p], values);
+        sum += term(values, start, cols, p);
+      });
+      return sum;
+    };
+    if constexpr (kFits) {
+      return over_held(0, length);
+    } else {
+      const int64_t tile = blockDim.x * kPacks * kWidth;
+      A sum = 0;
+      for (int64_t start = 0; start < length; start += tile) {
+        const int cols = min(length - start, tile);
+        held.fetch(x, offset + start, cols);
+        held.settle(x.dtype);
+        sum += over_held(start, cols);
+      }
+      return sum;
+    }
+  };
+
+  LaneSum<A> lane_sum;
+  A mean = 0;
+  if (!norm.rms) {
+    const A total = lane_sum(pass([](A(&values)[kWidth], int64_t, int, int) {
+      A sum = 0;
+#pragma unroll
+      for (A value : values) sum += value;
+      return sum;
+    }));
+    mean = total / A(norm.cols);
+  }
+
+  const A squares = lane_sum(pass([&](A(&values)[kWidth], int64_t, int cols, int p) {
+    A sum = 0;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) {
+      if (Access::has(cols, p, j)) sum += (values[j] - mean) * (values[j] - mean);
+    }
+    return sum;
+  }));
+  const A invvar = rsqrt(squares / A(norm.cols) + A(norm.eps));
+  if (threadIdx.x == 0 && length) {
+    if (!norm.rms) static_cast<A*>(norm.mean)[row] = mean;
+    static_cast<A*>(norm.invvar)[row] = invvar;
+  }
+
+  pass([&](A(&values)[kWidth], int64_t start, int cols, int p) {
+    A weight[kWidth], bias[kWidth];
+    read_or<Access>(norm.weight, start, cols, p, A(1), weight);
+    read_or<Access>(norm.bias, start, cols, p, A(0), bias);
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) values[j] = (values[j] - mean) * invvar * weight[j] + bias[j];
+    Access::write(y, offset + start, cols, p, values);
+    return A(0);
+  });
+}
+
+template <class Access>
+void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray y) {
+  const int64_t packs = ceil_div(norm.cols, Access::kWidth);
+  const auto launch = [&](auto kernel, int lanes) {
+    const dim3 block = row_block(gpu, lanes, 128);
+    const int64_t blocks = ceil_div(norm.rows, block.y);
+    if (blocks > INT32_MAX) throw std::length_error("the input has too many rows. Split the batch.");
+    gpu.launch(kernel, blocks, block, norm, x, y);
+  };
+  if constexpr (Access::kVectors) {
+    // Narrow rows need the lanes, so that a load covers whole cache lines.
+    if (packs <= 16) return launch(norm_forward<Access, 2, true>, ceil_div(packs, 2));
+    // Two smaller blocks on a multiprocessor hide each other's barriers.
+    if (packs > 2 * kMostLanes && packs <= 8 * kMostLanes) {
+      return launch(norm_forward<Access, 8, true>, ceil_div(packs, 8));
+    }
+  }
+  if (packs <= 4 * kMostLanes) return launch(norm_forward<Access, 4, true>, ceil_div(packs, 4));
+  launch(norm_forward<Access, 2, false>, kMostLanes);
+}
+
+}  // namespace
+}  // namespace apex
+
+using namespace apex;
+
+int32_t apex_norm_forward(ApexQueue queue, const ApexNorm* norm, ApexArray x, ApexArray y) {
+  return entry_point(queue, [&](const Gpu& gpu) {
+    with_access(norm->cols, {x, y, norm->weight, norm->bias},
+                [&](auto access) { launch_forward<decltype(access)>(gpu, *norm, x, y); });
+  });
+}

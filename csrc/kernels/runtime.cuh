@@ -1,0 +1,63 @@
+// The host side of an entry point: choosing the device, launching, and reporting failure.
+#pragma once
+
+#include <exception>
+
+#include "apex/abi.h"
+#include "platform.cuh"
+
+namespace apex {
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The device and stream of one call. Its methods throw a message fit for the user.
+class Gpu {
+ public:
+  explicit Gpu(ApexQueue queue);
+
+  int multiprocessors() const;
+  int wave() const;
+
+  // How many blocks of this size the whole device runs at once.
+  template <class... Parameters>
+  int resident_blocks(void (*kernel)(Parameters...), int threads) const {
+    return resident_blocks(reinterpret_cast<const void*>(kernel), threads);
+  }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block,
+              const std::common_type_t<Parameters>&... arguments) const {
+    const void* pointers[] = {&arguments...};
+    launch(reinterpret_cast<const void*>(kernel), grid, block, const_cast<void**>(pointers));
+  }
+
+ private:
+  int resident_blocks(const void* kernel, int threads) const;
+  void launch(const void* kernel, dim3 grid, dim3 block, void** arguments) const;
+  int attribute(cudaDeviceAttr which) const;
+  void check(cudaError_t status) const;
+
+  ApexQueue queue_;
+};
+
+// Keeps the message for apex_last_error(), and returns the status of a failure.
+int32_t fail(const char* message);
+
+template <class Body>
+int32_t entry_point(ApexQueue queue, Body body) {
+  try {
+    body(Gpu(queue));
+    return 0;
+  } catch (const std::exception& error) {
+    return fail(error.what());
+  }
+}
+
+// Whether the workspace is large enough. If not, it now states the need.
+inline bool reserve(ApexWorkspace* workspace, int64_t bytes) {
+  if (workspace->bytes >= bytes) return true;
+  workspace->bytes = bytes;
+  return false;
+}
+
+}  // namespace apex
