@@ -1,0 +1,1 @@
+"""Times apex beside torch, torch.compile and the memory floor. See docs/benchmarks.md."""

@@ -1,0 +1,186 @@
+#!/usr/bin/env python3
+"""Test and time the conda-built kernels on a GPU machine that has no conda and no network.
+
+Takes libapex out of its conda package, compiles the binding against the PyTorch of this Python,
+and runs the shipped tests, compute-sanitizer and the benchmarks. It installs nothing. It needs
+cmake, a C++ compiler, pytest and hypothesis, and uses pytest-xdist if that is there.
+"""
+
+import argparse
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+CHANNEL = CHECKOUT / "output" / "apex-channel"
+STEPS = ("tests", "memcheck", "racecheck", "synccheck", "benchmarks")
+
+Command = list[str | Path]
+
+
+class SetupError(Exception):
+    """Something that the check needs is missing. The message names the remedy."""
+
+
+def require_program(name: str, remedy: str) -> None:
+    if not shutil.which(name):
+        raise SetupError(f"{name} is not on PATH. {remedy}")
+
+
+def run_quietly(*command: str | Path, folder: Path) -> None:
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if result.returncode:
+        shown = " ".join(map(str, command))
+        raise SetupError(f"`{shown}` failed:\n{(result.stdout + result.stderr)[-4000:]}")
+
+
+def find_package() -> Path:
+    packages = sorted(CHANNEL.glob("*/libapex-[0-9]*.conda"))
+    if len(packages) != 1:
+        raise SetupError(
+            f"{CHANNEL} holds {len(packages)} libapex packages, and one is needed. Build it with "
+            "`scripts/pixi run build-all --only 'cuda*'`, or name one with --libapex."
+            + "".join(f"\n  {package}" for package in packages)
+        )
+    return packages[0]
+
+
+def take_libapex(source: Path, scratch: Path, target: Path) -> None:
+    if not source.is_file():
+        raise SetupError(f"{source} does not exist. Give --libapex a .conda file or a libapex.so.N.")
+    libraries = [source]
+    if source.suffix == ".conda":
+        # cmake reads both layers of the format, zip and zstd; Python before 3.14 does not.
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        run_quietly("cmake", "-E", "tar", "xf", source.resolve(), folder=scratch)
+        for archive in scratch.glob("pkg-*"):
+            run_quietly("cmake", "-E", "tar", "xf", archive, folder=scratch)
+        libraries = list(scratch.glob("lib/libapex.so.*"))
+    if not libraries or not libraries[0].name.startswith("libapex.so."):
+        raise SetupError(f"{source} holds no libapex.so.N. Name the libapex package instead.")
+    shutil.copy(libraries[0], target)
+
+
+def build_binding(build: Path, prefix: Path) -> None:
+    import torch
+
+    build.mkdir(exist_ok=True)
+    options = [
+        "-DCMAKE_BUILD_TYPE=Release",
+        f"-DTORCH_ROOT={Path(torch.__file__).parent}",
+        f"-DCMAKE_CXX_FLAGS=-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        # Searches again, in case PyTorch has moved since the last run.
+        "-Utorch_cpu",
+        "-Uc10",
+    ]
+    run_quietly("cmake", CHECKOUT / "csrc" / "torch", *options, folder=build)
+    run_quietly("cmake", "--build", ".", folder=build)
+    run_quietly("cmake", "--install", ".", "--prefix", prefix, folder=build)
+
+
+def stage(libapex: Path, work: Path) -> Path:
+    """Lay apex out in a folder for PYTHONPATH, as its wheel would, and return that folder."""
+    site = work / "site"
+    shutil.rmtree(site, ignore_errors=True)
+    shutil.copytree(CHECKOUT / "python", site, ignore=shutil.ignore_patterns("pyproject.toml"))
+    shutil.copytree(CHECKOUT / "tests" / "suite", site / "apex" / "tests")
+    (version,) = re.findall(r'__version__ = "(.+)"', (site / "apex" / "__init__.py").read_text())
+    (site / f"apex-{version}.dist-info").mkdir()
+    (site / f"apex-{version}.dist-info" / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: apex\nVersion: {version}\n"
+    )
+    (site / "apex" / "lib").mkdir()
+    take_libapex(libapex, work / "package", site / "apex" / "lib")
+    build_binding(work / "binding", site / "apex")
+    # Keeps pytest from adopting the checkout's configuration.
+    (site / "pytest.ini").touch()
+    return site
+
+
+def pytest_command(*options: str) -> Command:
+    workers = min(8, len(os.sched_getaffinity(0)))
+    parallel = ["-n", str(workers), "--dist=loadgroup"] if importlib.util.find_spec("xdist") else []
+    return [sys.executable, "-m", "pytest", "apex/tests", "-q", "-rfEs", "--tb=short", *parallel, *options]
+
+
+def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
+    """Return a step's command, and what it adds to the environment."""
+    if step == "tests":
+        return pytest_command(f"--junitxml={reports / 'junit.xml'}"), {"OMP_NUM_THREADS": "2"}
+    if step == "benchmarks":
+        return [sys.executable, "-m", "benchmarks", "--json", reports / "benchmarks.json"], {}
+    sanitizer: Command = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1"]
+    sanitizer += ["--target-processes=all", "--kernel-name=kns=apex"]
+    # Without PyTorch's cache each tensor is an allocation, whose bounds memcheck knows. Graphs
+    # cannot be captured then.
+    environment = {"OMP_NUM_THREADS": "2", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return sanitizer + pytest_command("-m", "gpu and not huge and not graph"), environment
+
+
+def run_step(step: str, site: Path, reports: Path) -> bool:
+    command, extra = command_for(step, reports)
+    path = os.pathsep.join(filter(None, [str(site), str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    log = reports / f"{step}.log"
+    with log.open("w") as file:
+        environment = {**os.environ, **extra, "PYTHONPATH": path}
+        result = subprocess.run(command, cwd=site, env=environment, stdout=file, stderr=file)
+    shown = 40 if result.returncode or step == "benchmarks" else 4
+    print(*log.read_text(errors="replace").splitlines()[-shown:], sep="\n")
+    return result.returncode == 0
+
+
+def check_machine(steps: list[str]) -> None:
+    for module in ("torch", "pytest", "hypothesis"):
+        if not importlib.util.find_spec(module):
+            raise SetupError(f"{sys.executable} has no {module}. Use a Python that has it.")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SetupError("PyTorch sees no GPU, so nothing was run. Use a machine with one.")
+    require_program("cmake", "It unpacks libapex and builds the binding.")
+    if any(step.endswith("check") for step in steps):
+        require_program("compute-sanitizer", "Add it, or run only `tests benchmarks`.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)} (all)")
+    parser.add_argument("--libapex", type=Path, help="a .conda file (the one in the channel)")
+    parser.add_argument("--reports", type=Path, default=CHECKOUT / "output" / "gpu-check")
+    options = parser.parse_args()
+    steps, reports = options.steps or list(STEPS), options.reports.resolve()
+    if unknown := [step for step in steps if step not in STEPS]:
+        parser.error(f"unknown step {unknown[0]!r}. Choose from {', '.join(STEPS)}.")
+
+    work = CHECKOUT / "build" / "gpu-check"
+    try:
+        check_machine(steps)
+        libapex = options.libapex or find_package()
+        for folder in (work, reports):
+            folder.mkdir(parents=True, exist_ok=True)
+        print(f"== {libapex.name}: building the binding", flush=True)
+        site = stage(libapex, work)
+    except SetupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+    results = []
+    for step in steps:
+        print(f"== {step}", flush=True)
+        start = time.monotonic()
+        results.append((step, run_step(step, site, reports), time.monotonic() - start))
+    print(f"== logs are in {reports}")
+    for step, passed, seconds in results:
+        print(f"{step:<12}{'passed' if passed else 'FAILED':<8}{seconds:>5.0f} s")
+    return 0 if all(passed for _, passed, _ in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
