@@ -132,7 +132,9 @@ def standard_cases() -> list[Case]:
     small: Shapes = [(4096,)] * 2000
     # Timing by the host's clock comes first: the profiler leaves launches slower once it has run.
     return [
-        Case("Adam, 2000 tensors of 4096", partial(_adam, small, False), 28 * 2000 * 4096, 9582, 10),
+        Case(
+            "Adam, 2000 tensors of 4096", partial(_adam, small, False), 28 * 2000 * 4096, 9582, 10
+        ),
         norm_case(False, False, 128, 1024, 123, wall_calls=500),
         norm_case(False, True, 128, 1024, 711, wall_calls=200),
         Case("Adam, GPT-2 124M", partial(_adam, gpt2, True), 28 * size, 1341),

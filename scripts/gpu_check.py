@@ -52,7 +52,9 @@ def find_package() -> Path:
 
 def take_libapex(source: Path, scratch: Path, target: Path) -> None:
     if not source.is_file():
-        raise SetupError(f"{source} does not exist. Give --libapex a .conda file or a libapex.so.N.")
+        raise SetupError(
+            f"{source} does not exist. Give --libapex a .conda file or a libapex.so.N."
+        )
     libraries = [source]
     if source.suffix == ".conda":
         # cmake reads both layers of the format, zip and zstd; Python before 3.14 does not.
@@ -106,7 +108,17 @@ def stage(libapex: Path, work: Path) -> Path:
 def pytest_command(*options: str) -> Command:
     workers = min(8, len(os.sched_getaffinity(0)))
     parallel = ["-n", str(workers), "--dist=loadgroup"] if importlib.util.find_spec("xdist") else []
-    return [sys.executable, "-m", "pytest", "apex/tests", "-q", "-rfEs", "--tb=short", *parallel, *options]
+    return [
+        sys.executable,
+        "-m",
+        "pytest",
+        "apex/tests",
+        "-q",
+        "-rfEs",
+        "--tb=short",
+        *parallel,
+        *options,
+    ]
 
 
 def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:

@@ -106,7 +106,8 @@ struct Share {
 
   // The same by single elements, of which `count` exist.
   template <unsigned kMask, bool kStore>
-  APEX_DEVICE void move_elements(const ApexArray (&arrays)[Rule::kLists], int64_t start, int count) {
+  APEX_DEVICE void move_elements(const ApexArray (&arrays)[Rule::kLists], int64_t start,
+                                 int count) {
 #pragma unroll
     for (int list = 0; list < Rule::kLists; ++list) {
       if (!(kMask >> list & 1)) continue;

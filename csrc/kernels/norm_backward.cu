@@ -69,7 +69,8 @@ struct RowPart {
         }
       } else {
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j) n[j] = Access::has(cols, p, j) ? (n[j] - mean) * invvar : 0;
+        for (int j = 0; j < kWidth; ++j)
+          n[j] = Access::has(cols, p, j) ? (n[j] - mean) * invvar : 0;
       }
       Access::unpack(held_dy.packs[p], dy);
 #pragma unroll
@@ -112,7 +113,8 @@ APEX_DEVICE void prefetch_tile(ApexArray array, int64_t offset, int cols) {
   constexpr int kStride = 64;
   const char* tile = static_cast<const char*>(array.data) + offset * size_of(array.dtype);
 #pragma unroll 1
-  for (int at = threadIdx.x * kStride; at < cols * size_of(array.dtype); at += blockDim.x * kStride) {
+  for (int at = threadIdx.x * kStride; at < cols * size_of(array.dtype);
+       at += blockDim.x * kStride) {
     prefetch(tile + at);
   }
 }
@@ -131,7 +133,8 @@ APEX_DEVICE void write_shares(const A (&shares)[kPacks][Access::kWidth], int col
     }
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < min(run, cols - p * run); i += threads) {
+    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < min(run, cols - p * run);
+         i += threads) {
       A sum = 0;
 #pragma unroll 1
       for (int y = 0; y < blockDim.y; ++y) sum += buffer[y * run + i];
@@ -287,10 +290,8 @@ using namespace apex;
 int32_t apex_norm_backward(ApexQueue queue, const ApexNorm* norm,
                            const ApexNormGradients* gradients, ApexWorkspace* workspace) {
   return entry_point(queue, [&](const Gpu& gpu) {
-    with_access(norm->cols,
-                {gradients->dy, gradients->saved, gradients->dx, norm->weight, norm->bias},
-                [&](auto access) {
-                  launch_backward<decltype(access)>(gpu, *norm, *gradients, workspace);
-                });
+    with_access(
+        norm->cols, {gradients->dy, gradients->saved, gradients->dx, norm->weight, norm->bias},
+        [&](auto access) { launch_backward<decltype(access)>(gpu, *norm, *gradients, workspace); });
   });
 }

@@ -98,7 +98,8 @@ void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray
   const auto launch = [&](auto kernel, int lanes) {
     const dim3 block = row_block(gpu, lanes, 128);
     const int64_t blocks = ceil_div(norm.rows, block.y);
-    if (blocks > INT32_MAX) throw std::length_error("the input has too many rows. Split the batch.");
+    if (blocks > INT32_MAX)
+      throw std::length_error("the input has too many rows. Split the batch.");
     gpu.launch(kernel, blocks, block, norm, x, y);
   };
   if constexpr (Access::kVectors) {

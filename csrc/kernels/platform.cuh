@@ -26,7 +26,8 @@ APEX_DEVICE void forget_derived(uint32_t& word) { asm volatile("" : "+r"(word));
 
 // Two 16-bit numbers in a word, the first in the low half.
 APEX_DEVICE float2 from_f16_pair(uint32_t word) {
-  return {__half2float(__ushort_as_half(word & 0xffff)), __half2float(__ushort_as_half(word >> 16))};
+  return {__half2float(__ushort_as_half(word & 0xffff)),
+          __half2float(__ushort_as_half(word >> 16))};
 }
 
 APEX_DEVICE float2 from_bf16_pair(uint32_t word) {

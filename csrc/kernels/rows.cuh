@@ -27,7 +27,9 @@ struct VectorAccess {
   static constexpr int kWidth = kVectorBytes / size_of(kDtype);
   using Pack = Vector<kDtype, kWidth>;
 
-  APEX_DEVICE static int column(int p, int j) { return (p * blockDim.x + threadIdx.x) * kWidth + j; }
+  APEX_DEVICE static int column(int p, int j) {
+    return (p * blockDim.x + threadIdx.x) * kWidth + j;
+  }
   APEX_DEVICE static bool has(int cols, int p, int = 0) { return column(p, 0) < cols; }
 
   APEX_DEVICE static Pack fetch(ApexArray array, int64_t offset, int, int p) {
@@ -67,7 +69,9 @@ struct ElementAccess {
     A values[kWidth];
   };
 
-  APEX_DEVICE static int column(int p, int j) { return (p * kWidth + j) * blockDim.x + threadIdx.x; }
+  APEX_DEVICE static int column(int p, int j) {
+    return (p * kWidth + j) * blockDim.x + threadIdx.x;
+  }
   APEX_DEVICE static bool has(int cols, int p, int j = 0) { return column(p, j) < cols; }
 
   APEX_DEVICE static Pack fetch(ApexArray array, int64_t offset, int cols, int p) {

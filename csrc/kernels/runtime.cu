@@ -13,7 +13,9 @@ std::string dotted(int major, int minor) {
   return std::to_string(major) + "." + std::to_string(minor);
 }
 
-std::string cuda_release(int version) { return "CUDA " + dotted(version / 1000, version % 1000 / 10); }
+std::string cuda_release(int version) {
+  return "CUDA " + dotted(version / 1000, version % 1000 / 10);
+}
 
 std::string compiled_architectures() {
   std::string names;

@@ -81,7 +81,8 @@ TORCH_LIBRARY_FRAGMENT(apex, m) {
   define_operator<adam_capturable_master>(
       m, "adam_capturable_master",
       "(Tensor flag, Tensor(a!)[] g, Tensor(b!)[] p, Tensor(c!)[] m, Tensor(d!)[] v,"
-      " Tensor(e!)[] master, Tensor lr, float beta1, float beta2, float eps, Tensor step, int decay_mode,"
+      " Tensor(e!)[] master, Tensor lr, float beta1, float beta2, float eps, Tensor step, int "
+      "decay_mode,"
       " bool bias_correction, float weight_decay, Tensor inv_scale) -> ()");
 }
 

@@ -19,10 +19,10 @@ ApexArray array_of(const at::Tensor& tensor);
 
 void* kernel_symbol(const char* name);
 
-#define APEX_KERNEL(name)                                                               \
-  [] {                                                                                  \
+#define APEX_KERNEL(name)                                                                 \
+  [] {                                                                                    \
     static const auto function = reinterpret_cast<decltype(&name)>(kernel_symbol(#name)); \
-    return function;                                                                    \
+    return function;                                                                      \
   }()
 
 // Queues entry points on PyTorch's current stream for a GPU.

@@ -54,6 +54,7 @@ std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const OptionalTensor
 NormStatistics statistics_in_aten(const Norm& norm, const at::Tensor& x);
 at::Tensor output_in_aten(const Norm& norm, const at::Tensor& x, const NormStatistics& statistics);
 NormGradients gradients_in_aten(const Norm& norm, const at::Tensor& dy, const at::Tensor& saved,
-                                const NormStatistics& statistics, bool from_output, bool parameters);
+                                const NormStatistics& statistics, bool from_output,
+                                bool parameters);
 
 }  // namespace apex

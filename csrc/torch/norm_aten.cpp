@@ -34,10 +34,12 @@ class NormOperands {
 
 // Undoes the affine step. A weight near zero is raised to eps, so the result stays finite.
 at::Tensor normalised_from_output(const Norm& norm, const NormOperands& as, const at::Tensor& y) {
-  const at::Tensor shifted = norm.bias.defined() ? as.matrix(y).sub(as.row(norm.bias)) : as.matrix(y);
+  const at::Tensor shifted =
+      norm.bias.defined() ? as.matrix(y).sub(as.row(norm.bias)) : as.matrix(y);
   if (!norm.weight.defined()) return shifted;
   const at::Tensor weight = as.row(norm.weight);
-  return shifted.div(at::copysign(weight.abs().clamp_min(std::max<double>(norm.eps, FLT_MIN)), weight));
+  return shifted.div(
+      at::copysign(weight.abs().clamp_min(std::max<double>(norm.eps, FLT_MIN)), weight));
 }
 
 }  // namespace

@@ -60,8 +60,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const bool from_output = context->saved_data["from_output"].toBool();
     // Only the tensors that were given have an edge.
     const int given = norm.weight.defined() + norm.bias.defined();
-    const bool parameters = (given > 0 && context->needs_input_grad(1)) ||
-                            (given > 1 && context->needs_input_grad(2));
+    const bool parameters =
+        (given > 0 && context->needs_input_grad(1)) || (given > 1 && context->needs_input_grad(2));
 
     NormGradients result;
     if (at::GradMode::is_enabled()) {
@@ -70,10 +70,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       result = gradients_in_aten(norm, dy[0], saved[kSaved],
                                  statistics_in_aten(norm, saved[kSaved]), false, parameters);
     } else {
-      const auto list = backward_operator().call(
-          dy[0], if_defined(saved[kMean]), saved[kInvvar], saved[kSaved], norm.shape,
-          if_defined(norm.weight), if_defined(norm.bias), norm.eps, norm.rms, from_output,
-          parameters);
+      const auto list =
+          backward_operator().call(dy[0], if_defined(saved[kMean]), saved[kInvvar], saved[kSaved],
+                                   norm.shape, if_defined(norm.weight), if_defined(norm.bias),
+                                   norm.eps, norm.rms, from_output, parameters);
       result.x = list[0];
       if (parameters && norm.weight.defined()) result.weight = list[1];
       if (parameters && norm.bias.defined()) result.bias = list.back();

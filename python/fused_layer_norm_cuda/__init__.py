@@ -45,7 +45,9 @@ def backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Return dx."""
-    return _backward(dy, mean, invvar, x_or_y, shape, None, None, eps, False, memory_efficient, False)[0]
+    return _backward(
+        dy, mean, invvar, x_or_y, shape, None, None, eps, False, memory_efficient, False
+    )[0]
 
 
 def backward_affine(
@@ -89,7 +91,9 @@ def rms_backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Return dx."""
-    return _backward(dy, None, invvar, x_or_y, shape, None, None, eps, True, memory_efficient, False)[0]
+    return _backward(
+        dy, None, invvar, x_or_y, shape, None, None, eps, True, memory_efficient, False
+    )[0]
 
 
 def rms_backward_affine(

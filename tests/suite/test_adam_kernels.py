@@ -73,7 +73,9 @@ def test_adam_in_any_dtypes_and_layouts(device, shape, dtypes, layouts, betas, s
 def test_a_non_finite_element_spoils_only_itself(device):
     g, p, m, v = new_slot(5000, device, [torch.float32] * 2)
     g[7], p[9] = math.nan, math.inf
-    amp_C.multi_tensor_adam(1, new_flag(device), [[g], [p], [m], [v]], 0.1, 0.9, 0.9, 1e-8, 1, 0, 1, 0)
+    amp_C.multi_tensor_adam(
+        1, new_flag(device), [[g], [p], [m], [v]], 0.1, 0.9, 0.9, 1e-8, 1, 0, 1, 0
+    )
     assert (~p.isfinite()).nonzero().flatten().tolist() == [7, 9]
     assert (~m.isfinite()).nonzero().flatten().tolist() == [7]
 

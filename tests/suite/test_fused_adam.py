@@ -209,7 +209,10 @@ def test_replaced_tensors_are_noticed(device):
     optimizer = FusedAdam([param], lr=0.1, betas=(0.5, 0.5), bias_correction=False)
     optimizer.step()
     param.data, param.grad = torch.full_like(param, 5), torch.zeros_like(param)
-    optimizer.state[param] = {"exp_avg": param.new_full([1], 2), "exp_avg_sq": param.new_full([1], 8)}
+    optimizer.state[param] = {
+        "exp_avg": param.new_full([1], 2),
+        "exp_avg_sq": param.new_full([1], 8),
+    }
     optimizer.step()
     assert param.item() == pytest.approx(5 - 0.1 * 1 / 2)
 

@@ -87,7 +87,9 @@ def test_tensors_on_another_gpu_than_the_current_one():
     job.step()
     assert torch.cuda.current_device() == 0
     expected.step()
-    torch.testing.assert_close(job.model.state_dict(), expected.model.state_dict(), check_device=False)
+    torch.testing.assert_close(
+        job.model.state_dict(), expected.model.state_dict(), check_device=False
+    )
 
 
 @pytest.mark.parametrize("capturable", [False, True])

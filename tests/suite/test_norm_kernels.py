@@ -26,7 +26,25 @@ EPS = 1e-5
 each_norm = pytest.mark.parametrize("rms", [False, True], ids=["layer", "rms"])
 
 # A row takes part of a wave, a wave, several, a whole block, and then more than a block holds.
-WIDTHS = [1, 3, 8, 40, 128, 255, 768, 1001, 1536, 4096, 5120, 8193, 12288, 16384, 40000, 70001, 70008]
+WIDTHS = [
+    1,
+    3,
+    8,
+    40,
+    128,
+    255,
+    768,
+    1001,
+    1536,
+    4096,
+    5120,
+    8193,
+    12288,
+    16384,
+    40000,
+    70001,
+    70008,
+]
 
 
 def new_parameters(shape, dtype, device, rms, layout="contiguous"):
@@ -68,7 +86,9 @@ def check(x, shape, parameters, rms, mixed=False, layout="contiguous"):
         assert_close(statistics[0], mean, arithmetic, scale=4)
 
     weight, bias = (*parameters, None, None)[:2]
-    expected, (dx, *others) = reference.norm_with_gradients(x, len(shape), weight, bias, EPS, rms, dy)
+    expected, (dx, *others) = reference.norm_with_gradients(
+        x, len(shape), weight, bias, EPS, rms, dy
+    )
     # Rounding errors follow the size of the terms, which in a narrow row can nearly cancel.
     spread = max([1.0, *invvar.tolist()]) if rows.shape[1] > 1 else 1.0
     assert_close(y, expected, arithmetic, scale=4 * spread)

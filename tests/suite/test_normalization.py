@@ -29,7 +29,12 @@ each_module = pytest.mark.parametrize(
 FORMS = [
     (api.fused_layer_norm, api.FusedLayerNormFunction, 0, False),
     (api.fused_layer_norm_affine, api.FusedLayerNormAffineFunction, 2, False),
-    (api.mixed_dtype_fused_layer_norm_affine, api.FusedLayerNormAffineMixedDtypesFunction, 2, False),
+    (
+        api.mixed_dtype_fused_layer_norm_affine,
+        api.FusedLayerNormAffineMixedDtypesFunction,
+        2,
+        False,
+    ),
     (api.fused_rms_norm, api.FusedRMSNormFunction, 0, True),
     (api.fused_rms_norm_affine, api.FusedRMSNormAffineFunction, 1, True),
     (api.mixed_dtype_fused_rms_norm_affine, api.FusedRMSNormAffineMixedDtypesFunction, 1, True),
@@ -188,7 +193,9 @@ def test_mixed_modules_need_a_weight(make):
 
 
 @each_module
-@pytest.mark.parametrize(("input_dtype", "dtype"), [(F32, F16), (F16, BF16), (BF16, F32)], ids=short)
+@pytest.mark.parametrize(
+    ("input_dtype", "dtype"), [(F32, F16), (F16, BF16), (BF16, F32)], ids=short
+)
 def test_modules_with_mixed_dtypes(device, make, input_dtype, dtype):
     module, x = new_module(make, device).to(dtype), random((3, *SHAPE), input_dtype, device)
     y = module(x)
@@ -208,7 +215,9 @@ def test_rms_norm_on_the_cpu_rounds_as_t5_does(dtype):
     module, x = FusedRMSNorm(64, eps=1e-6).to(dtype), random((5, 64), dtype)
     nn.init.normal_(module.weight)
     wide = x.to(torch.promote_types(dtype, F32))
-    expected = module.weight * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(dtype)
+    expected = module.weight * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(
+        dtype
+    )
     assert torch.equal(module(x), expected)
     assert torch.equal(api.manual_rms_norm(x, (64,), module.weight, 1e-6), expected)
 

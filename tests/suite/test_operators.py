@@ -60,7 +60,10 @@ def test_clipping_compiles_into_one_graph(device):
 def test_one_compiled_norm_serves_every_shape(device):
     torch.compiler.reset()
     norm = torch.compile(
-        lambda x: fused_layer_norm(x, x.shape[-1:]), backend="aot_eager", fullgraph=True, dynamic=True
+        lambda x: fused_layer_norm(x, x.shape[-1:]),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
     )
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in ((3, 8), (5, 12)):

@@ -89,7 +89,9 @@ class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return _forward(ctx, input, (weight, bias), normalized_shape, eps, memory_efficient, dtype=weight.dtype)
+        return _forward(
+            ctx, input, (weight, bias), normalized_shape, eps, memory_efficient, dtype=weight.dtype
+        )
 
 
 class FusedRMSNormFunction(torch.autograd.Function):
@@ -119,7 +121,9 @@ class FusedRMSNormAffineFunction(torch.autograd.Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return _forward(ctx, input, (weight, None), normalized_shape, eps, memory_efficient, rms=True)
+        return _forward(
+            ctx, input, (weight, None), normalized_shape, eps, memory_efficient, rms=True
+        )
 
     @staticmethod
     @once_differentiable
@@ -137,4 +141,13 @@ class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return _forward(ctx, input, (weight, None), normalized_shape, eps, memory_efficient, rms=True, dtype=weight.dtype)
+        return _forward(
+            ctx,
+            input,
+            (weight, None),
+            normalized_shape,
+            eps,
+            memory_efficient,
+            rms=True,
+            dtype=weight.dtype,
+        )

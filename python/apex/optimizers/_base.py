@@ -25,7 +25,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=next(devices, "cpu"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in self._attributes}}
+        return {
+            **super().__getstate__(),
+            **{name: getattr(self, name) for name in self._attributes},
+        }
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients: to None or to zeros, by default as `set_grad_none` says."""

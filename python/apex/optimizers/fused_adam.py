@@ -152,8 +152,16 @@ class FusedAdam(FusedOptimizer):
             if "exp_avg" not in state:
                 for key in self._fp32_state:
                     state[key] = torch.zeros_like(param, dtype=torch.float32)
-            by_device[param.get_device()] += grad, param, state["exp_avg"], state["exp_avg_sq"], master
-        return [[flat[i::5] for i in range(5 if with_masters else 4)] for flat in by_device.values()]
+            by_device[param.get_device()] += (
+                grad,
+                param,
+                state["exp_avg"],
+                state["exp_avg_sq"],
+                master,
+            )
+        return [
+            [flat[i::5] for i in range(5 if with_masters else 4)] for flat in by_device.values()
+        ]
 
     def _step_on_device(
         self, group: Group, batches: list[list[list[Tensor]]], scaling: LossScaling
