@@ -1,19 +1,34 @@
 cmake_minimum_required(VERSION 3.24)
-project(libapex LANGUAGES CUDA)
+
+# Naming CMAKE_HIP_COMPILER builds the same sources for AMD GPUs.
+if(DEFINED CMAKE_HIP_COMPILER)
+  set(language HIP)
+else()
+  set(language CUDA)
+endif()
+project(libapex LANGUAGES ${language})
 
 file(STRINGS ../include/apex/abi.h abi_line REGEX "define APEX_ABI_VERSION")
 string(REGEX MATCH "[0-9]+$" abi_version "${abi_line}")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cu)
+string(TOLOWER ${language} platform)
+file(GLOB sources CONFIGURE_DEPENDS *.cu platform/${platform}_*.cu)
+set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
 add_library(apex SHARED ${sources})
 target_include_directories(apex PRIVATE ../include)
-target_compile_features(apex PRIVATE cuda_std_17)
-target_compile_options(apex PRIVATE -Wno-deprecated-gpu-targets -Xfatbin=-compress-all)
 target_link_options(apex PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map")
 set_target_properties(apex PROPERTIES
   SOVERSION ${abi_version}
+  ${language}_STANDARD 17
+  ${language}_VISIBILITY_PRESET hidden)
+
+if(language STREQUAL CUDA)
+  target_compile_options(apex PRIVATE -Wno-deprecated-gpu-targets -Xfatbin=-compress-all)
   # The library then needs only a driver, and runs beside a PyTorch of any CUDA version.
-  CUDA_RUNTIME_LIBRARY Static
-  CUDA_VISIBILITY_PRESET hidden)
+  set_target_properties(apex PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+else()
+  list(JOIN CMAKE_HIP_ARCHITECTURES ", " architectures)
+  target_compile_definitions(apex PRIVATE APEX_HIP_ARCHITECTURES="${architectures}")
+endif()
 
 install(TARGETS apex LIBRARY DESTINATION lib NAMELINK_SKIP)

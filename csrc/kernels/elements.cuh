@@ -17,6 +17,10 @@ __host__ __device__ inline bool is_aligned(const void* address, int bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
+APEX_DEVICE float2 from_bf16_pair(uint32_t word) {
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+}
+
 APEX_DEVICE float2 from_pair(uint32_t word, int dtype) {
   return dtype == APEX_F16 ? from_f16_pair(word) : from_bf16_pair(word);
 }

@@ -41,6 +41,8 @@ struct AnyDtypes {
 namespace multi_tensor {
 
 constexpr int kThreads = 256;
+// HIP counts the threads of a grid in 32 bits.
+constexpr int64_t kMostBlocks = UINT32_MAX / kThreads;
 
 template <class Rule>
 struct Tiling {
@@ -183,7 +185,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   if constexpr (Rule::kTerms == Terms::kCheck) {
-    if (!isfinite(sum)) *rule.flag() = 1;
+    if (!std::isfinite(sum)) *rule.flag() = 1;
   } else if constexpr (Rule::kTerms == Terms::kSum) {
     sum = LaneSum<A>()(sum);
     if (threadIdx.x == 0) partials[batch.first_partial[slot] + chunk] = sum;
@@ -207,7 +209,7 @@ void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule
     const int64_t chunks = ceil_div(lists.sizes[slot], Tiling<Rule>::kChunk);
     chunks_so_far += chunks;
     if (chunks == 0 || !wanted(arrays)) continue;
-    if (batch.slots == batch.kCapacity || blocks + chunks > INT32_MAX) flush();
+    if (batch.slots == batch.kCapacity || blocks + chunks > kMostBlocks) flush();
     const int i = batch.slots++;
     for (int list = 0; list < Rule::kLists; ++list) {
       batch.data[i][list] = arrays[list].data;

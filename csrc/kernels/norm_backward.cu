@@ -7,7 +7,8 @@
 // each walks down the rows, keeps its share of dweight and dbias in registers, and leaves that
 // for a last, small kernel to add up. Rows too long for a block's registers are cut into tiles of
 // columns, and their two means come from a kernel that runs first.
-#include <float.h>
+#include <cfloat>
+#include <cmath>
 
 #include "apex/norm.h"
 #include "reduce.cuh"
@@ -62,10 +63,10 @@ struct RowPart {
       if (gradients.from_output) {
         A bias[kWidth];
         read_or<Access>(norm.bias, start, cols, p, A(0), bias);
-        const A least = norm.weight.data ? fmax(A(norm.eps), A(FLT_MIN)) : A(1);
+        const A least = norm.weight.data ? std::fmax(A(norm.eps), A(FLT_MIN)) : A(1);
 #pragma unroll
         for (int j = 0; j < kWidth; ++j) {
-          n[j] = divide(n[j] - bias[j], copysign(fmax(fabs(g[j]), least), g[j]));
+          n[j] = divide(n[j] - bias[j], std::copysign(std::fmax(std::fabs(g[j]), least), g[j]));
         }
       } else {
 #pragma unroll

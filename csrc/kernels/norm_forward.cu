@@ -14,6 +14,9 @@ namespace {
 
 constexpr int kMostLanes = 1024;
 
+APEX_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+APEX_DEVICE double inverse_sqrt(double value) { return rsqrt(value); }
+
 template <class Access, int kPacks, bool kFits>
 __global__ void __launch_bounds__(kMostLanes)
     norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y) {
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(kMostLanes)
     }
     return sum;
   }));
-  const A invvar = rsqrt(squares / A(norm.cols) + A(norm.eps));
+  const A invvar = inverse_sqrt(squares / A(norm.cols) + A(norm.eps));
   if (threadIdx.x == 0 && length) {
     if (!norm.rms) static_cast<A*>(norm.mean)[row] = mean;
     static_cast<A*>(norm.invvar)[row] = invvar;

@@ -42,7 +42,7 @@ class LaneSum {
   APEX_DEVICE static void within_wave(A (&values)[kCount], int lanes) {
 #pragma unroll
     for (int mask = 1; mask < kWidestWave; mask *= 2) {
-      if (mask >= lanes) break;
+      if (mask >= lanes) continue;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] += exchange(values[i], mask);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <string>
 
 #include "apex/abi.h"
 #include "platform.cuh"
@@ -9,6 +10,11 @@
 namespace apex {
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+using Status = APEX_RUNTIME(Error_t);
+
+// The cause of a failure and its remedy. Each toolkit has its own, in platform/.
+std::string describe_failure(Status status, int device);
 
 // The device and stream of one call. Its methods throw a message fit for the user.
 class Gpu {
@@ -34,8 +40,8 @@ class Gpu {
  private:
   int resident_blocks(const void* kernel, int threads) const;
   void launch(const void* kernel, dim3 grid, dim3 block, void** arguments) const;
-  int attribute(cudaDeviceAttr which) const;
-  void check(cudaError_t status) const;
+  int attribute(Attribute which) const;
+  void check(Status status) const;
 
   ApexQueue queue_;
 };

@@ -117,7 +117,7 @@ std::vector<double> run_on_cpu(const ApexTensorLists& lists, const Rule& rule) {
 
   for (const Chunk& chunk : chunks) sums[chunk.slot] += chunk.sum;
   if constexpr (Rule::kTerms == Terms::kCheck) {
-    if (!std::all_of(sums.begin(), sums.end(), [](double sum) { return isfinite(sum); })) {
+    if (!std::all_of(sums.begin(), sums.end(), [](double sum) { return std::isfinite(sum); })) {
       *rule.flag() = 1;
     }
   }

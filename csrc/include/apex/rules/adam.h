@@ -16,7 +16,7 @@ struct AdamUpdate {
     g += gradient_decay != 0 ? gradient_decay * p : A(0);
     m = beta1 * m + rest1 * g;
     v = beta2 * v + rest2 * g * g;
-    const A update = m * inverse_c1 / (sqrt(v * inverse_c2) + eps);
+    const A update = m * inverse_c1 / (std::sqrt(v * inverse_c2) + eps);
     p -= lr * (update + (update_decay != 0 ? update_decay * p : A(0)));
   }
 };
@@ -54,16 +54,16 @@ class AdamConstants {
                  0,
                  1,
                  1},
-          log_beta1(log(a.beta1)),
-          log_beta2(log(a.beta2)),
+          log_beta1(std::log(a.beta1)),
+          log_beta2(std::log(a.beta2)),
           corrects(a.bias_correction) {}
 
     APEX_SHARED AdamUpdate<A> at(A lr, A step) const {
       AdamUpdate<A> result = update;
       result.lr = lr;
       if (corrects) {
-        result.inverse_c1 = -1 / expm1(step * log_beta1);
-        result.inverse_c2 = -1 / expm1(step * log_beta2);
+        result.inverse_c1 = -1 / std::expm1(step * log_beta1);
+        result.inverse_c2 = -1 / std::expm1(step * log_beta2);
       }
       return result;
     }

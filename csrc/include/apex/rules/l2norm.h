@@ -22,8 +22,8 @@ struct SquareRule : Rule {
 
 // A sum past fp32's range gives infinity, however it was split on the way.
 APEX_SHARED float norm_of(double sum_of_squares, int32_t* flag) {
-  const float norm = sqrtf(float(sum_of_squares));
-  if (!isfinite(norm)) *flag = 1;
+  const float norm = std::sqrt(float(sum_of_squares));
+  if (!std::isfinite(norm)) *flag = 1;
   return norm;
 }
 

@@ -7,12 +7,12 @@
 // where A is float or double. Launchers pad with zeros, for which the term must be zero.
 #pragma once
 
-#include <math.h>
+#include <cmath>
 
 #include "apex/multi_tensor.h"
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
-#define APEX_SHARED __host__ __device__ __forceinline__
+#define APEX_SHARED __host__ __device__ inline __attribute__((always_inline))
 #else
 #define APEX_SHARED inline __attribute__((always_inline))
 #endif
