@@ -16,16 +16,16 @@ ApexAdam adam_arguments(const char* op, double beta1, double beta2, double eps, 
 }
 
 void adam(at::TensorList g, at::TensorList p, at::TensorList m, at::TensorList v, double lr,
-          double beta1, double beta2, double eps, int64_t step, int64_t mode, bool bias_correction,
-          double weight_decay) {
+          double beta1, double beta2, double eps, c10::SymInt step, int64_t mode,
+          bool bias_correction, double weight_decay) {
   const char* op = "multi_tensor_adam";
   const ApexAdam args = adam_arguments(op, beta1, beta2, eps, mode, bias_correction, weight_decay);
   TORCH_CHECK(!bias_correction || step >= 1, op, ": step is ", step, ". Count steps from 1.");
   const TensorLists lists(op, {g, p, m, v}, AdamRule::kWrites);
   if (lists.device().is_cuda()) {
-    GpuCall(lists.device()).run(APEX_KERNEL(apex_adam), lists.get(), &args, lr, step);
+    GpuCall(lists.device()).run(APEX_KERNEL(apex_adam), lists.get(), &args, lr, step.expect_int());
   } else if (lists.device().is_cpu()) {
-    run_on_cpu(*lists.get(), AdamRule{{}, AdamConstants(args), lr, step});
+    run_on_cpu(*lists.get(), AdamRule{{}, AdamConstants(args), lr, step.expect_int()});
   }
   lists.write_back();
 }
@@ -71,7 +71,8 @@ TORCH_LIBRARY_FRAGMENT(apex, m) {
   define_operator<adam>(
       m, "adam",
       "(Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] m, Tensor(c!)[] v, float lr, float beta1,"
-      " float beta2, float eps, int step, int decay_mode, bool bias_correction, float weight_decay)"
+      " float beta2, float eps, SymInt step, int decay_mode, bool bias_correction, float "
+      "weight_decay)"
       " -> ()");
   define_operator<adam_capturable>(
       m, "adam_capturable",
