@@ -9,7 +9,9 @@ shift
 # Each link writes a map beside its output, where check-toolchain.sh reads its inputs.
 export LDFLAGS="${LDFLAGS:-} -Wl,-Map=%.linkmap"
 
-cmake -S "$source_folder" -B build -G Ninja \
+# conda's compilers name their linker and strip in CMAKE_ARGS. CMake would take the system's.
+read -ra toolchain <<<"$CMAKE_ARGS"
+cmake -S "$source_folder" -B build -G Ninja --no-warn-unused-cli "${toolchain[@]}" \
     -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_INSTALL_PREFIX="$PREFIX" \
     -DCMAKE_INSTALL_LIBDIR=lib \
