@@ -78,7 +78,7 @@ class Builder:
             f"--variant-config={config}",
             f"--output-dir={scratch / 'out'}",
             "--package-format=conda",
-            "--log-style=plain",
+            "--log-style=simple",
             "--color=never",
             "--wrap-log-lines=false",
         ]

@@ -14,11 +14,13 @@ FAULT = re.compile(
     r"|command not found|No such file or directory|No space left|\bKilled\b|Segmentation fault"
     r"|\w+(Error|Exception):|^E {3}|^(FAILED|ERROR) "
 )
+# What follows is advice on a build folder that is gone by then.
+BUILDERS_EPILOGUE = b"[ERROR] Script execution failed"
 
 
 def excerpt(log: Path) -> list[str]:
     """The first faults, each with the lines after it; the log's end if none is recognised."""
-    lines = _clean_lines(log.read_bytes())
+    lines = _clean_lines(log.read_bytes().partition(BUILDERS_EPILOGUE)[0])
     chosen = {
         shown
         for number, line in enumerate(lines)

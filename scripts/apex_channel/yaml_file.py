@@ -66,6 +66,9 @@ class YamlFile:
             mark = error.problem_mark
             if self.text[mark.index : mark.index + 1] == "\t":
                 raise self.error(mark.line, "YAML allows no tab here. Use spaces.") from error
+            if (pasted := self.text.find("\N{NO-BREAK SPACE}", 0, mark.index)) >= 0:
+                line = self.text.count("\n", 0, pasted)
+                raise self.error(line, "holds a no-break space. Type a plain one.") from error
             problem = " ".join(filter(None, [error.context, error.problem]))
             raise self.error(
                 mark.line, f"not valid YAML: {problem}. Check the quotes, brackets and indentation."

@@ -48,6 +48,7 @@ def test_every_way_to_save_a_file_gives_the_same_variants(data):
         (CLEAN + "flavour: x\n", ':6: unknown key "flavour". No recipe uses it'),
         (CLEAN + "pytorch: 2.11\n", ':6: "pytorch" is already set on line 3'),
         ("toolkit: cpu\npytorch:\n\t- 2.10\n", ":3: YAML allows no tab here"),
+        ("toolkit: cpu\npytorch:\xa02.10\n", ":2: holds a no-break space"),
         ("toolkit: cpu\npytorch: [2.10\n", ":3: not valid YAML"),
         ("toolkit: cpu\npytorch:\n", ':2: "pytorch" lacks a value'),
         ("toolkit: cpu\npytorch: []\n", ':2: "pytorch" lacks a value'),

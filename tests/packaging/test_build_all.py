@@ -80,6 +80,13 @@ def test_a_failed_build_shows_its_cause_and_spares_the_other_variants(toy):
     assert published(toy) == ["app", "glue"]
 
 
+def test_a_failure_of_no_known_form_shows_the_scripts_last_words(toy):
+    toy.set_build("glue", "echo 'out of glue' >&2; exit 7")
+    out = toy.run("build-all", "--only", CPU, status=3)
+    assert "out of glue" in out
+    assert "To run the script manually" not in out
+
+
 def test_a_variant_that_fails_its_tests_is_not_published(toy):
     toy.set_test('[ -e $PREFIX/share/kernel.txt ] || { echo "AssertionError: too slow"; exit 1; }')
     out = toy.run("build-all", status=4)
