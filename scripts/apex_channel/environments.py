@@ -60,6 +60,12 @@ class Solver:
                 "Check the network and proxy settings, then run again."
             ) from error
 
+    def records(self, name: str) -> list[rattler.RepoDataRecord]:
+        """Every build of a package that upstream lists for this platform."""
+        platforms = [rattler.Platform.current()]
+        request = self._gateway.query([UPSTREAM_CHANNEL], platforms, [name], recursive=False)
+        return [record for found in asyncio.run(request) for record in found]
+
     def install(self, records: list[rattler.RepoDataRecord], prefix: Path) -> None:
         try:
             asyncio.run(rattler.install(records, prefix, client=self._client, show_progress=False))
