@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,22 +18,40 @@ from apex_channel.layout import tools_folder
 from apex_channel.processes import run_logged
 from apex_channel.variants import Variant
 
+BUILDERS = ("rattler-build", "conda-build", "boa")
 PROGRAM = "rattler-build"
 VERSION = (0, 63)  # The oldest that is accepted from PATH, and the one that is fetched.
 
 
 class Builder:
-    def __init__(self, solver: Solver) -> None:
-        self._environment = dict(os.environ)
-        found = shutil.which(PROGRAM)
-        if found and _version(found) >= VERSION:
-            self._program = Path(found).absolute()
-        else:
-            self._program = _fetch(solver)
-            # It calls patchelf, which is installed beside it.
-            self._environment["PATH"] = os.pathsep.join(
-                [*os.get_exec_path(), str(self._program.parent)]
-            )
+    def __init__(self, solver: Solver, name: str = BUILDERS[0]) -> None:
+        self.name = name
+        self._solver = solver
+        self._lock = threading.Lock()
+        self._found: Path | None = None
+
+    @property
+    def _program(self) -> Path:
+        with self._lock:
+            if self._found is None:
+                found = shutil.which(PROGRAM)
+                is_usable = found and _version(found) >= VERSION
+                self._found = (
+                    Path(found).absolute() if found and is_usable else _fetch(self._solver)
+                )
+            return self._found
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        # It calls patchelf, which is installed beside it.
+        path = os.pathsep.join([*os.get_exec_path(), str(self._program.parent)])
+        return {**os.environ, "PATH": path}
+
+    def check(self, recipe: Path) -> None:
+        """Raises InputError if the recipe's folder lacks the form that this builder needs."""
+        form = recipe / ("recipe.yaml" if self.name == PROGRAM else "meta.yaml")
+        if not form.is_file():
+            raise InputError(f"{self.name} needs {form}. Write it, or use --builder {PROGRAM}.")
 
     def render(self, recipes: Path, variant: Variant, env: Mapping[str, str]) -> list[Any]:
         """The rendered recipes of a folder, less those that skip this variant."""

@@ -38,6 +38,7 @@ class Solver:
 
     def __init__(self) -> None:
         self.machine = this_machine()
+        self.fingerprint = UPSTREAM_CHANNEL
         self._client = rattler.Client.default_client()
         self._gateway = rattler.Gateway(client=self._client)
 
