@@ -4,8 +4,9 @@ context:
   kernels_digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
   binding_digest: ${{ env.get("DIGEST_LIBAPEX_TORCH", default="local") }}
   torch_tag: pytorch${{ pytorch | replace(".", "") }}
-  # Solvers prefer the higher number, so the CUDA build wins wherever a driver allows it.
-  number: ${{ 0 if toolkit == "cpu" else 200 }}
+  # Solvers prefer the higher number, so the newest CUDA that the driver allows wins: 229 for
+  # cuda129, 230 for cuda130.
+  number: ${{ 100 + toolkit[4:] | int if toolkit[:4] == "cuda" else 0 }}
 
 package:
   name: apex
@@ -17,6 +18,7 @@ source:
   - { path: ../../LICENSE }
 
 build:
+  skip: toolkit[:4] == "rocm"
   noarch: python
   number: ${{ number }}
   string: ${{ toolkit }}_${{ torch_tag }}_h${{ digest }}_${{ number }}
@@ -39,7 +41,8 @@ requirements:
         - libapex ==${{ version }} ${{ toolkit }}_h${{ kernels_digest }}_*
         - __cuda
   run_constraints:
-    # It installs the same import names.
+    # These install the same import names.
+    - apex-rocm <0.0a0
     - nvidia-apex <0.0a0
 
 tests:

@@ -9,6 +9,15 @@ shift
 # Each link writes a map beside its output, where check-toolchain.sh reads its inputs.
 export LDFLAGS="${LDFLAGS:-} -Wl,-Map=%.linkmap"
 
+if [[ -n ${CCACHE_DIR:-} ]]; then
+    export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache
+    # Each build has fresh environments in a folder of another name. Paths below that folder count
+    # as relative, and a compiler is known by its content.
+    export CCACHE_BASEDIR=${SRC_DIR%/*} CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=content
+    export CCACHE_IGNOREOPTIONS='-ccbin=* -fdebug-prefix-map=* --gcc-install-dir=* --rocm-*'
+    export CCACHE_STATSLOG=$SRC_DIR/ccache.log
+fi
+
 # conda's compilers name their linker and strip in CMAKE_ARGS. CMake would take the system's.
 read -ra toolchain <<<"$CMAKE_ARGS"
 cmake -S "$source_folder" -B build -G Ninja --no-warn-unused-cli "${toolchain[@]}" \
@@ -17,5 +26,6 @@ cmake -S "$source_folder" -B build -G Ninja --no-warn-unused-cli "${toolchain[@]
     -DCMAKE_INSTALL_LIBDIR=lib \
     "$@"
 cmake --build build --parallel "${CPU_COUNT:-1}"
+[[ -z ${CCACHE_DIR:-} ]] || ccache --show-log-stats
 bash "$(dirname "$0")/check-toolchain.sh" build
 cmake --install build --strip

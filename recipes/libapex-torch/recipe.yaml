@@ -17,6 +17,8 @@ build:
   string: pytorch${{ pytorch | replace(".", "") }}_h${{ digest }}_0
   script:
     file: build.sh
+    env:
+      CCACHE_DIR: ${{ env.get("CCACHE_DIR", default="") }}
   dynamic_linking:
     overlinking_behavior: error
     # The library names libgomp.so.1, which _openmp_mutex provides. The check follows that
@@ -30,6 +32,7 @@ requirements:
     # library asks the least of libstdc++.
     - gxx_${{ target_platform }} 11.*
     - sysroot_${{ target_platform }} 2.17.*
+    - ccache >=4.10
     - cmake >=3.27
     - ninja
   host:

@@ -1,9 +1,10 @@
 context:
   version: "0.1.0"
   digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
-  # A recipe is rendered even for a variant that it skips, whose file lacks these keys.
-  architectures: ${{ cuda_architectures if toolkit != "cpu" else "" }}
-  cuda_major: ${{ (cuda_compiler_version | split("."))[0] if toolkit != "cpu" else 0 }}
+  # A recipe is rendered even for a variant that it skips, whose file lacks the other keys.
+  backend: ${{ toolkit[:4] }}
+  architectures: ${{ cuda_architectures if backend == "cuda" else hip_architectures if backend == "rocm" else "" }}
+  cuda_major: ${{ (cuda_compiler_version | split("."))[0] if backend == "cuda" else 0 }}
 
 package:
   name: libapex
@@ -24,26 +25,61 @@ build:
   script:
     file: build.sh
     env:
-      CUDA_ARCHITECTURES: ${{ architectures }}
+      GPU_BACKEND: ${{ backend }}
+      GPU_ARCHITECTURES: ${{ architectures }}
+      CCACHE_DIR: ${{ env.get("CCACHE_DIR", default="") }}
   dynamic_linking:
     overlinking_behavior: error
 
 requirements:
   build:
     - ${{ compiler("cxx") }}
-    - ${{ compiler("cuda") }}
     - ${{ stdlib("c") }}
+    - ccache >=4.10
     - cmake >=3.27
     - ninja
+    - if: backend == "cuda"
+      then:
+        - ${{ compiler("cuda") }}
+    - if: backend == "rocm"
+      then:
+        - clangxx ${{ hip_clang_version }}.*
+        - clang-tools ${{ hip_clang_version }}.*
+        - compiler-rt ${{ hip_clang_version }}.*
+        - lld ${{ hip_clang_version }}.*
+        - llvm-tools ${{ hip_clang_version }}.*
+        - rocm-device-libs ${{ rocm_device_libs_version }}.*
+        - ${{ hip_headers }}
+  host:
+    - if: backend == "rocm"
+      then:
+        - hip-runtime-amd ${{ rocm_version }}.*
   run:
-    # cudart is linked statically, and runs on any driver of its major version.
-    - __cuda >=${{ cuda_major }}
+    - if: backend == "cuda"
+      then:
+        # cudart is linked statically, and runs on any driver of its major version.
+        - __cuda >=${{ cuda_major }}
+    - if: backend == "rocm"
+      then:
+        - hip-runtime-amd ${{ rocm_version }}.*
   ignore_run_exports:
     by_name:
-      # No toolkit library is loaded at run time, so the environment may hold any CUDA.
+      # No CUDA library is loaded at run time, so the environment may hold any CUDA.
       - cuda-version
+
+tests:
+  - requirements:
+      run: [python]
+    script:
+      # Without a GPU nothing else would load the library.
+      - python -c "import ctypes, sys; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
 
 about:
   summary: The GPU kernels of apex, behind a C ABI
   license: BSD-3-Clause
   license_file: LICENSE
+
+extra:
+  audit:
+    gpu_code: ${{ architectures }}
+    exports: ["apex_*"]
