@@ -1,0 +1,58 @@
+"""Holds the files of a built package to its metadata and to its recipe's promises.
+
+Each check is a module named for the mistake that it finds. docs/audit.md describes them.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from apex_channel.audit import (
+    leaked_symbol,
+    outside_path,
+    symbol_too_new,
+    undeclared_library,
+    wrong_gpu_code,
+)
+from apex_channel.audit.elf import Damaged, is_elf, read_binary
+from apex_channel.audit.package import Environment, Package
+from apex_channel.audit.promises import read_promises
+
+__all__ = ["audit", "check_promises"]
+
+CHECKS = (
+    wrong_gpu_code.check,
+    outside_path.check,
+    undeclared_library.check,
+    symbol_too_new.check,
+    leaked_symbol.check,
+)
+
+
+def check_promises(promises: Mapping[str, object]) -> None:
+    """Raises InputError for a misspelt key or a wrong value."""
+    read_promises(promises)
+
+
+def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
+    """The faults of the package `name` installed in `prefix`, each with its cause and remedy."""
+    promised = read_promises(promises)
+    environment = Environment(prefix)
+    if name not in environment.names:
+        return [f"{name} is not installed in {prefix}. Install it before auditing it."]
+    files = [file for file in environment.files(name) if is_elf(environment.prefix / file)]
+    if not files:
+        return []
+
+    faults, binaries = [], []
+    exports, gpu_code = promised.exports is not None, promised.gpu_code is not None
+    for file in files:
+        try:
+            if binary := read_binary(environment.prefix, file, exports=exports, gpu_code=gpu_code):
+                binaries.append(binary)
+        except Damaged as error:
+            faults.append(
+                f"{file} cannot be read as an ELF file: {error}. "
+                "Check the steps that write, strip or patch it, then build again."
+            )
+    package = Package(environment, name, binaries, promised)
+    return faults + [fault for check in CHECKS for fault in check(package)]
