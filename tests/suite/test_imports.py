@@ -45,6 +45,33 @@ def test_another_pytorch_is_refused_with_both_versions_and_a_remedy(tmp_path):
         _binding.find_binding("2.13.0", [tmp_path])
 
 
+def test_apex_rocm_names_the_build_for_the_imported_pytorch(tmp_path):
+    (tmp_path / "libapex-torch2.9.so").touch()
+    with pytest.raises(ImportError, match=r"apex-rocm=\*=\*_pytorch27_\*"):
+        _binding.find_binding("2.7.1+rocm6.3", [tmp_path], "6.3")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "new_abi", "message"),
+    [
+        ("12.9", None, True, "built for CUDA 12.9"),
+        (None, "7.0.1", True, "built for ROCm 7.0.1"),
+        (None, "6.3.42", False, "ABI from before"),
+    ],
+)
+def test_apex_rocm_refuses_a_pytorch_of_another_kind(monkeypatch, cuda, hip, new_abi, message):
+    def pretend(cuda, hip, new_abi):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch, "compiled_with_cxx11_abi", lambda: new_abi)
+
+    pretend(None, "6.3.42", True)
+    _binding.check_pip_torch("6.3")
+    pretend(cuda, hip, new_abi)
+    with pytest.raises(ImportError, match=message):
+        _binding.check_pip_torch("6.3")
+
+
 def test_missing_binding_is_named(tmp_path):
     with pytest.raises(ImportError, match=r"cannot find libapex-torch2\.13\.so"):
         _binding.find_binding("2.13.0", [tmp_path])
