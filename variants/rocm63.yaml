@@ -9,9 +9,9 @@ hip_clang_version: ["19"]
 rocm_device_libs_version: ["6.4.3"]
 # The package that brings HIP's headers. Write "hip-devel 6.3.*" if your channel has it; not every
 # mirror does. This triton carries those of HIP 6.2.
-hip_headers: ["triton 3.3.0"]
+hip_headers: ["triton 3.3.0.*"]
 
-# clang takes the C++ library from this gcc.
-cxx_compiler_version: ["13"]
+# clang takes the C++ library from this gcc. The HIP runtime does not link against an older one.
+cxx_compiler_version: ["14"]
 c_stdlib: [sysroot]
 c_stdlib_version: ["2.28"]

@@ -12,8 +12,9 @@ export LDFLAGS="${LDFLAGS:-} -Wl,-Map=%.linkmap"
 if [[ -n ${CCACHE_DIR:-} ]]; then
     export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache
     # Each build has fresh environments in a folder of another name. Paths below that folder count
-    # as relative, and a compiler is known by its content.
-    export CCACHE_BASEDIR=${SRC_DIR%/*} CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=content
+    # as relative, and the toolchain is known by the packages that it consists of.
+    packages=$(cd "$BUILD_PREFIX/conda-meta" && printf '%s\n' *.json | sha256sum)
+    export CCACHE_BASEDIR=${SRC_DIR%/*} CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=string:${packages%% *}
     export CCACHE_IGNOREOPTIONS='-ccbin=* -fdebug-prefix-map=* --gcc-install-dir=* --rocm-*'
     export CCACHE_STATSLOG=$SRC_DIR/ccache.log
 fi

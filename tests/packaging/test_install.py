@@ -57,7 +57,7 @@ def test_the_packages_carry_their_pins(user):
     assert records.keys() == {"apex", "libapex-torch"}
     assert {record["version"] for record in records.values()} == {apex_channel.__version__}
     assert "pytorch 2.10.* cpu*" in records["apex"]["depends"]
-    assert records["apex"]["constrains"] == ["nvidia-apex <0.0a0"]
+    assert sorted(records["apex"]["constrains"]) == ["apex-rocm <0.0a0", "nvidia-apex <0.0a0"]
     binding = records["libapex-torch"]["depends"]
     assert "libtorch >=2.10.0,<2.11.0a0" in binding
     assert not any(name in spec for spec in binding for name in ("python", "cuda", "cpu"))
