@@ -1,6 +1,9 @@
 """Solving and installing, by py-rattler."""
 
 import asyncio
+import hashlib
+import os
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,8 +11,7 @@ import rattler
 from rattler.exceptions import GatewayError, InstallerError, SolverError
 
 from apex_channel.errors import UnavailableError
-
-UPSTREAM_CHANNEL = "conda-forge"
+from apex_channel.network import UPSTREAM_CHANNEL, Network, redact
 
 Machine = list[rattler.GenericVirtualPackage]
 
@@ -33,45 +35,78 @@ def with_cuda_driver(machine: Machine, version: str | None) -> Machine:
     return [*others, rattler.GenericVirtualPackage(name, rattler.Version(version), "0")]
 
 
+def cache_folder() -> Path:
+    """Where rattler keeps its downloads, by the variables as they are now."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RATTLER_CACHE_DIR") or caches / "rattler" / "cache").absolute()
+
+
 class Solver:
-    """Keeps the channels' indexes in memory from one request to the next."""
+    """Keeps the channels' indexes in memory from one request to the next. Threads may share it."""
 
     def __init__(self) -> None:
         self.machine = this_machine()
-        self.fingerprint = UPSTREAM_CHANNEL
-        self._client = rattler.Client.default_client()
-        self._gateway = rattler.Gateway(client=self._client)
+        self.network = Network()
+        urls = " ".join(mirror.url for mirror in self.network.mirrors)
+        self.fingerprint = hashlib.sha256(urls.encode()).hexdigest()[:16]
+        self._config = self.network.client_config()
+        self._lock = threading.Lock()
+        self._connection: tuple[rattler.Client, rattler.Gateway] | None = None
 
     def solve(
         self, specs: Iterable[str], machine: Machine, first: Sequence[Path] = ()
     ) -> list[rattler.RepoDataRecord]:
         """Takes each package from the channel folders `first`, or else from upstream."""
-        channels = [*(folder.as_uri() for folder in first), UPSTREAM_CHANNEL]
+        channels = [*(folder.as_uri() for folder in first), self.network.channel]
         # Given as text, a spec is parsed more strictly than the builder does it.
         parsed = [rattler.MatchSpec(spec) for spec in specs]
-        request = rattler.solve(channels, parsed, self._gateway, virtual_packages=machine)
+        _, gateway = self._connect()
         try:
-            return asyncio.run(request)
+            return asyncio.run(rattler.solve(channels, parsed, gateway, virtual_packages=machine))
         except SolverError as error:
             reason = str(error).removeprefix("Cannot solve the request because of: ")
             raise Unsolvable(reason.strip()) from error
         except GatewayError as error:
-            raise UnavailableError(
-                f"cannot read the index of {UPSTREAM_CHANNEL}: {error}\n"
-                "Check the network and proxy settings, then run again."
-            ) from error
+            raise self._unreachable(error) from error
 
     def records(self, name: str) -> list[rattler.RepoDataRecord]:
         """Every build of a package that upstream lists for this platform."""
         platforms = [rattler.Platform.current()]
-        request = self._gateway.query([UPSTREAM_CHANNEL], platforms, [name], recursive=False)
-        return [record for found in asyncio.run(request) for record in found]
+        _, gateway = self._connect()
+        request = gateway.query([self.network.channel], platforms, [name], recursive=False)
+        try:
+            return [record for found in asyncio.run(request) for record in found]
+        except GatewayError as error:
+            raise self._unreachable(error) from error
 
     def install(self, records: list[rattler.RepoDataRecord], prefix: Path) -> None:
+        client, _ = self._connect()
+        packages = cache_folder() / "pkgs"
         try:
-            asyncio.run(rattler.install(records, prefix, client=self._client, show_progress=False))
+            asyncio.run(
+                rattler.install(records, prefix, packages, client=client, show_progress=False)
+            )
         except InstallerError as error:
             raise UnavailableError(
-                f"cannot install packages: {error}\n"
+                f"cannot install packages: {redact(str(error))}\n"
                 "Check the network and the free disk space, then run again."
             ) from error
+
+    def _connect(self) -> tuple[rattler.Client, rattler.Gateway]:
+        with self._lock:
+            if self._connection is None:
+                client = rattler.Client.from_config(self._config)
+                indexes = cache_folder() / "repodata"
+                self._connection = (
+                    client,
+                    rattler.Gateway.from_config(self._config, indexes, client),
+                )
+            return self._connection
+
+    def _unreachable(self, error: GatewayError) -> UnavailableError:
+        return UnavailableError(
+            f"cannot read the index of {UPSTREAM_CHANNEL} at {self.network.channel}: "
+            f"{redact(str(error))}\n"
+            "Check the network, and the settings for mirrors, proxies and certificates. Then run "
+            "again."
+        )
