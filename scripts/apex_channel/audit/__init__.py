@@ -54,5 +54,8 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
                 f"{file} cannot be read as an ELF file: {error}. "
                 "Check the steps that write, strip or patch it, then build again."
             )
+    # The checks would blame the package for lacking what an unreadable file holds.
+    if faults:
+        return faults
     package = Package(environment, name, binaries, promised)
-    return faults + [fault for check in CHECKS for fault in check(package)]
+    return [fault for check in CHECKS for fault in check(package)]
