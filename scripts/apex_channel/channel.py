@@ -3,6 +3,7 @@
 import asyncio
 import filecmp
 import os
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ from apex_channel.files import copy_atomically, display, locked
 # Each package's path within the channel, and the file that holds it. Dependencies come first.
 Packages = Mapping[str, Path]
 
+_UMASK_LOCK = threading.Lock()  # All threads share one umask.
+
 
 def publish(packages: Packages, channel: Path) -> None:
     """Adds the packages and then indexes them. Running it again completes an interrupted call."""
     try:
-        with _readable_by_all(), locked(channel):
+        with _UMASK_LOCK, _readable_by_all(), locked(channel):
             for name in _missing(packages, channel):
                 copy_atomically(packages[name], channel / name)
             # noarch packages depend on compiled ones, so their index must not run ahead.

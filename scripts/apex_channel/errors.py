@@ -34,6 +34,12 @@ class UnavailableError(DriverError):
     exit_code = 6
 
 
+class AuditError(DriverError):
+    """A package's files break what its recipe declares or promises."""
+
+    exit_code = 7
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or "" if no choice is close."""
     close = difflib.get_close_matches(word.lower(), sorted(choices), n=1)

@@ -61,6 +61,27 @@ class Output:
         return self.root / "packages"
 
     @property
+    def passes(self) -> Path:
+        return self.root / "passed"
+
+    @property
+    def package_cache(self) -> Path:
+        return self.root / "package-cache"
+
+    @property
+    def compiler_cache(self) -> Path:
+        return self.root / "compiler-cache"
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work"
+
+    @property
+    def disposable(self) -> list[Path]:
+        """The folders whose contents the driver may delete."""
+        return [self.packages, self.package_cache, self.compiler_cache, self.work]
+
+    @property
     def report(self) -> Path:
         return self.root / "report.json"
 
@@ -71,13 +92,19 @@ class Output:
     def claim(self) -> Iterator[Path]:
         """Locks the folder for one run, and yields a scratch folder that ends with the run."""
         with locked(self.root):
-            work = self.root / ".work"
+            work = self.work
             shutil.rmtree(work, ignore_errors=True)  # What a killed run left behind.
             work.mkdir(exist_ok=True)
             # conda's compilers put their prefix into CFLAGS unquoted.
             is_plain = re.fullmatch(r"[\w./+-]+", str(work), re.ASCII)
             with scratch_folder(work if is_plain else None) as scratch:
                 yield scratch
+
+
+def memo_folder() -> Path:
+    """Where rendered recipes and the solver's answers are kept."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache) / "apex-channel" / "plans"
 
 
 def tools_folder() -> Path:

@@ -1,18 +1,22 @@
 """Chooses variants, and finds out what each needs and whether the channels can provide it."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from apex_channel.builder import Builder
-from apex_channel.environments import Machine, Solver, Unsolvable, with_cuda_driver
+from apex_channel.environments import Machine, with_cuda_driver
 from apex_channel.errors import InputError, UnavailableError, did_you_mean
 from apex_channel.files import display
-from apex_channel.layout import Project
-from apex_channel.recipes import Build, builds_of, digest_variable, spec_name
-from apex_channel.variants import Variant
+from apex_channel.pythons import PYTHONS, spread
+from apex_channel.recipes import Build, builds_of, digest_variable, installed, spec_name
+from apex_channel.renders import Renderer
+from apex_channel.upstream import PYTORCH, Downloads, Solution, Upstream
+from apex_channel.variants import Variant, numbers
 
 AUTO = "auto"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,29 @@ class VariantPlan:
     variant: Variant
     builds: list[Build]
     obstacle: str | None  # The solver's reason, where the variant is unavailable.
+    # The environments that it is checked in, by Python minor; None for one with no Python.
+    environments: dict[str | None, Downloads] = field(default_factory=dict)
+    build_downloads: dict[str, Downloads] = field(default_factory=dict)  # By build id.
+    # Whether this stands for a toolkit with no available pair. `builds` then has only those
+    # that do not depend on PyTorch, which are audited, but neither tested nor published.
+    is_toolkit_only: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.variant.toolkit if self.is_toolkit_only else self.variant.id
 
     @property
     def available(self) -> bool:
         return self.obstacle is None
+
+    @property
+    def pythons(self) -> list[str]:
+        return [python for python in self.environments if python]
+
+    @property
+    def test_requirements(self) -> list[str]:
+        tests = [] if self.is_toolkit_only else [t for build in self.builds for t in build.tests]
+        return [spec for test in tests for spec in test.requirements]
 
 
 def select(variants: list[Variant], patterns: Sequence[str]) -> list[Variant]:
@@ -45,26 +68,124 @@ def select(variants: list[Variant], patterns: Sequence[str]) -> list[Variant]:
 
 
 class Planner:
-    def __init__(self, project: Project, builder: Builder, solver: Solver) -> None:
-        self._project = project
-        self._builder = builder
-        self._solver = solver
+    def __init__(
+        self, variants: list[Variant], renderer: Renderer, upstream: Upstream, jobs: int
+    ) -> None:
+        self._variants = variants
+        self._renderer = renderer
+        self._upstream = upstream
+        self._jobs = jobs
         self._builds: dict[str, Build] = {}
-        self._obstacles: dict[tuple[str, ...], str | None] = {}
+        self._plans: dict[str, VariantPlan] = {}
 
-    def plan(self, variant: Variant) -> VariantPlan:
-        builds = [self._shared(b) for b in builds_of(variant, self._project, self._builder)]
-        machine = with_cuda_driver(self._solver.machine, variant.cuda)
-        obstacles = (self._obstacle(specs, machine) for specs in _environments(builds))
-        return VariantPlan(variant, builds, next(filter(None, obstacles), None))
+    def plan(self, patterns: Sequence[str], all_pythons: bool) -> list[VariantPlan]:
+        """The variants that the patterns choose, then the toolkits that have no available pair."""
+        ids = {variant.id for variant in select(self._variants, patterns)}
+        if AUTO in patterns:
+            ids.add(self._best_for_this_machine().id)
+        plans = self._map(self._pair, [v for v in self._variants if v.id in ids])
+        plans = self._map(self._with_all_pythons, plans) if all_pythons else self._spread(plans)
+        toolkits = {plan.variant.toolkit: plan for plan in plans}
+        return [*plans, *filter(None, map(self._toolkit_alone, toolkits.values()))]
 
-    def best_for_this_machine(self, variants: list[Variant]) -> Variant:
+    def uncovered(self, plans: list[VariantPlan]) -> list[str]:
+        """The ids that PyTorch builds on the channel would have, from the oldest minor in use."""
+        if not any(PYTORCH in map(spec_name, _test_specs(plan)) for plan in plans):
+            return []
+        oldest = min(numbers(variant.pytorch) for variant in self._variants)
+        pairs = self._upstream.pytorch_builds().keys() - {
+            (variant.pytorch, variant.toolkit) for variant in self._variants
+        }
+        return [
+            Variant({"toolkit": flavour, "pytorch": minor}).id
+            for minor, flavour in sorted(pairs, key=lambda pair: (pair[1], numbers(pair[0])))
+            if numbers(minor) >= oldest
+        ]
+
+    def _pair(self, variant: Variant) -> VariantPlan:
+        if variant.id not in self._plans:
+            builds = [self._checked(build) for build in builds_of(variant, self._renderer)]
+            self._plans[variant.id] = self._solved(VariantPlan(variant, builds, None))
+        return self._plans[variant.id]
+
+    def _solved(self, plan: VariantPlan) -> VariantPlan:
+        """Solves what upstream must provide for each environment of building and testing."""
+        tested = self._solve(plan)
+        if tested.obstacle:
+            return replace(plan, obstacle=tested.obstacle)
+        downloads: dict[str, Downloads] = {build.id: {} for build in plan.builds}
+        for build in plan.builds:
+            for kind in ("build", "host"):
+                specs = _foreign(build.requirements[kind], plan)
+                solution = self._upstream.solve(specs, self._machine(plan))
+                if solution.obstacle:
+                    return replace(plan, obstacle=solution.obstacle)
+                downloads[build.id] |= solution.downloads
+        environments = {tested.python: tested.downloads}
+        return replace(plan, environments=environments, build_downloads=downloads)
+
+    def _toolkit_alone(self, plan: VariantPlan) -> VariantPlan | None:
+        variant = plan.variant
+        pairs = (self._pair(other) for other in self._variants if other.toolkit == variant.toolkit)
+        if plan.available or any(pair.available for pair in pairs):
+            return None
+        # A build that is the same beside another minor does not depend on PyTorch.
+        major, minor = numbers(variant.pytorch)
+        other = Variant({**variant.values, "pytorch": f"{major}.{minor + 1}"})
+        try:
+            same = {build.digest for build in builds_of(other, self._renderer)}
+        except InputError:  # The recipes have nothing for that minor.
+            return None
+        builds = [b for b in plan.builds if {b.digest, *(n.digest for n in b.needs)} <= same]
+        alone = self._solved(VariantPlan(variant, builds, None, is_toolkit_only=True))
+        return alone if builds and alone.available else None
+
+    def _with_all_pythons(self, plan: VariantPlan) -> VariantPlan:
+        return self._with_pythons(plan, PYTHONS) if plan.pythons else plan
+
+    def _with_pythons(self, plan: VariantPlan, pythons: Iterable[str]) -> VariantPlan:
+        """Those of `pythons` that solve. If none does, the solver's own choice stays."""
+        solutions = {python: self._solve(plan, python) for python in pythons}
+        solved: dict[str | None, Downloads] = {
+            python: one.downloads for python, one in solutions.items() if not one.obstacle
+        }
+        return replace(plan, environments=solved or plan.environments)
+
+    def _spread(self, plans: list[VariantPlan]) -> list[VariantPlan]:
+        """Spreads over all variants, going by the index, so that --only changes no choice."""
+        with_python = [plan for plan in plans if plan.pythons]
+        if not with_python:
+            return plans
+        listing = self._upstream.pytorch_builds()
+        candidates = {
+            v.id: set(listing.get((v.pytorch, "cpu" if v.rocm else v.toolkit), ()))
+            for v in self._variants
+        }
+        for plan in plans:
+            candidates[plan.id] = (candidates[plan.id] or set(PYTHONS)) if plan.pythons else set()
+        while True:
+            chosen = spread(candidates)
+            tried = [plan for plan in with_python if plan.id in chosen]
+            solutions = self._map(
+                lambda plan, chosen=chosen: self._solve(plan, chosen[plan.id]), tried
+            )
+            failed = [plan for plan, one in zip(tried, solutions, strict=True) if one.obstacle]
+            if not failed:
+                break
+            for plan in failed:
+                candidates[plan.id].remove(chosen[plan.id])
+        return [self._with_pythons(p, [chosen[p.id]] if p.id in chosen else []) for p in plans]
+
+    def _best_for_this_machine(self) -> Variant:
         """The newest CUDA that the driver allows, and then the newest PyTorch."""
         reasons = []
-        for variant in sorted(variants, key=lambda variant: variant.rank, reverse=True):
-            plan = self.plan(variant)
-            obstacle = plan.obstacle or self._obstacle(
-                _run_specs(plan.builds), self._solver.machine
+        # No virtual package tells whether a machine has an AMD GPU.
+        candidates = [variant for variant in self._variants if not variant.rocm]
+        for variant in sorted(candidates, key=lambda variant: variant.rank, reverse=True):
+            plan = self._pair(variant)
+            obstacle = (
+                plan.obstacle
+                or self._upstream.solve(_run_specs(plan), self._upstream.machine).obstacle
             )
             if obstacle is None:
                 return variant
@@ -73,7 +194,8 @@ class Planner:
             "\n".join(["no variant fits this machine. Name one with --only.", *reasons])
         )
 
-    def _shared(self, build: Build) -> Build:
+    def _checked(self, build: Build) -> Build:
+        self._renderer.builder.check(build.recipe)
         if self._builds.setdefault(build.id, build).digest != build.digest:
             raise InputError(
                 f"{display(build.recipe / 'recipe.yaml')}: two different builds would both be "
@@ -82,30 +204,30 @@ class Planner:
             )
         return build
 
-    def _obstacle(self, specs: list[str], machine: Machine) -> str | None:
-        key = (*specs, "on", *map(str, machine))
-        if specs and key not in self._obstacles:
-            try:
-                self._solver.solve(specs, machine)
-                self._obstacles[key] = None
-            except Unsolvable as error:
-                self._obstacles[key] = str(error)
-        return self._obstacles.get(key)
+    def _solve(self, plan: VariantPlan, python: str | None = None) -> Solution:
+        pin = [f"python {python}.*"] if python else []
+        return self._upstream.solve(_test_specs(plan) + pin, self._machine(plan))
+
+    def _machine(self, plan: VariantPlan) -> Machine:
+        return with_cuda_driver(self._upstream.machine, plan.variant.cuda)
+
+    def _map(self, function: Callable[..., T], items: Iterable[object]) -> list[T]:
+        pool = ThreadPoolExecutor(self._jobs)
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _environments(builds: list[Build]) -> Iterator[list[str]]:
-    """What upstream must provide for each environment that building and testing create."""
-    for_tests = [spec for build in builds for test in build.tests for spec in test.requirements]
-    yield _run_specs(builds) + _upstream(for_tests, builds)
-    for build in builds:
-        yield _upstream(build.requirements["build"], builds)
-        yield _upstream(build.requirements["host"], builds)
+def _test_specs(plan: VariantPlan) -> list[str]:
+    return _run_specs(plan) + _foreign(plan.test_requirements, plan)
 
 
-def _run_specs(builds: list[Build]) -> list[str]:
-    return _upstream([spec for build in builds for spec in build.requirements["run"]], builds)
+def _run_specs(plan: VariantPlan) -> list[str]:
+    specs = [spec for build in installed(plan.builds) for spec in build.requirements["run"]]
+    return _foreign(specs, plan)
 
 
-def _upstream(specs: list[str], builds: list[Build]) -> list[str]:
-    own = {build.name for build in builds}
+def _foreign(specs: list[str], plan: VariantPlan) -> list[str]:
+    own = {build.name for build in plan.builds}
     return [spec for spec in specs if spec_name(spec) not in own]

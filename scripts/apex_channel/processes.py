@@ -4,11 +4,17 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 GRACE_SECONDS = 5
+
+_lock = threading.Lock()
+_running: set["subprocess.Popen[bytes]"] = set()
+_is_ending = threading.Event()
 
 
 class Interrupted(KeyboardInterrupt):
@@ -36,25 +42,49 @@ def run_logged(command: Sequence[str | Path], log: Path, cwd: Path, env: Mapping
     """Appends the command's output to `log`, and returns its exit status."""
     with log.open("a", encoding="utf-8") as file:
         print("$", shlex.join(map(str, command)), file=file, flush=True)
-        process = subprocess.Popen(
-            command,
-            cwd=cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        with _lock:
+            _raise_if_ending()
+            process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            _running.add(process)
         try:
-            return process.wait()
+            status = process.wait()
         finally:
-            _end_group(process)
+            _end_groups([process])
+            with _lock:
+                _running.remove(process)
+        _raise_if_ending()
+        return status
 
 
-def _end_group(leader: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(leader.pid, signal.SIGTERM)
+def end_all() -> None:
+    """Ends the programs that any thread is running, and lets no other start."""
+    with _lock:
+        _is_ending.set()
+        leaders = list(_running)
+    _end_groups(leaders)
+
+
+def _raise_if_ending() -> None:
+    if _is_ending.is_set():
+        raise Interrupted(signal.SIGTERM)
+
+
+def _end_groups(leaders: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for leader in leaders:
+        with suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal.SIGTERM)
+    for leader in leaders:
         with suppress(subprocess.TimeoutExpired):
-            leader.wait(GRACE_SECONDS)
-        os.killpg(leader.pid, signal.SIGKILL)
-    leader.wait()
+            leader.wait(max(0, deadline - time.monotonic()))
+        with suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal.SIGKILL)
+        leader.wait()

@@ -1,8 +1,9 @@
 """Shows the steps of a run: live on a terminal, as plain lines in a pipe."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console, Group
@@ -11,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from apex_channel import logs
-from apex_channel.errors import DriverError
+from apex_channel.errors import AuditError, DriverError
 from apex_channel.files import display
 
 PIPE_WIDTH = 200
@@ -31,11 +32,36 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
+    """Safe to use from several threads."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._running: dict[str, tuple[float, Path | None, Spinner]] = {}
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """On a terminal, keeps the running steps below the other lines."""
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._draw, transient=True):
+            yield
 
     def note(self, text: str, style: str | None = None) -> None:
-        self._console.print(text, style=style, soft_wrap=True)
+        with self._lock:
+            self._console.print(text, style=style, soft_wrap=True)
+
+    @contextmanager
+    def activity(self, title: str, log: Path | None = None) -> Iterator[None]:
+        """Shows that something is running, and leaves it to the caller to say how it ended."""
+        if not self._console.is_interactive:
+            self.note(f"{title}: started")
+        self._running[title] = time.monotonic(), log, Spinner("dots")
+        try:
+            yield
+        finally:
+            self._running.pop(title, None)
 
     @contextmanager
     def step(self, title: str, log: Path | None = None) -> Iterator[None]:
@@ -45,28 +71,29 @@ class Progress:
             log.parent.mkdir(exist_ok=True)
             log.write_bytes(b"")
         try:
-            with self._running(title, log, started):
+            with self.activity(title, log):
                 yield
         except DriverError as error:
-            self.note(f"{title}: FAILED after {duration(time.monotonic() - started)}", "bold red")
-            lines = logs.excerpt(log) if log else []
-            self.note("\n".join(f"    {line}" for line in [*lines, *str(error).splitlines()]))
-            if log:
-                with log.open("a", encoding="utf-8") as file:
-                    print(error, file=file)
-                self.note(f"    The whole log: {display(log)}")
+            self._fail(f"{title}: FAILED after {duration(time.monotonic() - started)}", error, log)
             raise
         self.note(f"{title}: done in {duration(time.monotonic() - started)}", "green")
 
-    def _running(self, title: str, log: Path | None, started: float) -> AbstractContextManager:
-        if not self._console.is_interactive:
-            self.note(f"{title}: started")
-            return nullcontext()
-        spinner = Spinner("dots")
+    def _fail(self, headline: str, error: DriverError, log: Path | None) -> None:
+        # An audit's message is complete, and its log holds only the list of packages.
+        lines = logs.excerpt(log) if log and not isinstance(error, AuditError) else []
+        lines += str(error).splitlines()
+        if log:
+            with log.open("a", encoding="utf-8") as file:
+                print(error, file=file)
+            lines.append(f"The whole log: {display(log)}")
+        with self._lock:
+            self.note(headline, "bold red")
+            self.note("\n".join(f"    {line}" for line in lines))
 
-        def draw() -> Group:
+    def _draw(self) -> Group:
+        rows: list[Spinner | Text] = []
+        for title, (started, log, spinner) in self._running.copy().items():
             spinner.text = Text(f"{title} {duration(time.monotonic() - started)}")
             latest = logs.last_line(log).strip() if log else ""
-            return Group(spinner, Text(f"  {latest}", "dim", no_wrap=True, overflow="ellipsis"))
-
-        return Live(console=self._console, get_renderable=draw, transient=True)
+            rows += [spinner, Text(f"  {latest}", "dim", no_wrap=True, overflow="ellipsis")]
+        return Group(*rows)

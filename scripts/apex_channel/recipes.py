@@ -7,7 +7,6 @@ which is replaced once that digest is known.
 """
 
 import graphlib
-import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -16,11 +15,13 @@ from typing import Any
 
 from rattler import MatchSpec, Platform
 
-from apex_channel.builder import Builder
+from apex_channel.audit import check_promises
+from apex_channel.builder import BUILDERS
 from apex_channel.errors import InputError
 from apex_channel.files import display
-from apex_channel.inputs import Inputs, hash_inputs
-from apex_channel.layout import Project
+from apex_channel.inputs import Inputs
+from apex_channel.memo import fingerprint
+from apex_channel.renders import Renderer
 from apex_channel.variants import Variant
 
 DIGEST_LENGTH = 8
@@ -46,6 +47,7 @@ class Build:
     requirements: dict[str, list[str]]  # The match specs under "build", "host" and "run".
     needs: list["Build"]  # The builds that those name, directly or not, dependencies first.
     tests: list[RecipeTest]
+    promises: dict[str, Any]  # What the recipe states under "extra: audit".
 
     @property
     def id(self) -> str:
@@ -69,11 +71,22 @@ def spec_name(spec: str) -> str:
     return MatchSpec(spec).name.normalized
 
 
-def builds_of(variant: Variant, project: Project, builder: Builder) -> list[Build]:
+def installed(builds: list[Build]) -> list[Build]:
+    """The builds of a variant, less those that only serve to build another."""
+    needed = {need.name for build in builds for need in build.needs}
+    names = {build.name for build in builds if build.name not in needed or build.tests}
+    for build in reversed(builds):
+        if build.name in names:
+            names.update(map(spec_name, build.requirements["run"]))
+    return [build for build in builds if build.name in names]
+
+
+def builds_of(variant: Variant, renderer: Renderer) -> list[Build]:
+    project = renderer.project
     folders = {path.parent.name: path.parent for path in project.recipe_files()}
     placeholders = {digest_variable(name): _placeholder(name) for name in folders}
     rendered: dict[str, Any] = {}
-    for recipe in builder.render(project.recipes, variant, placeholders):
+    for recipe in renderer.render(variant, placeholders):
         name = recipe["package"]["name"]
         if name not in folders or name in rendered:
             raise InputError(
@@ -99,19 +112,23 @@ def builds_of(variant: Variant, project: Project, builder: Builder) -> list[Buil
     for name in order:
         needed = {*graph[name], *(need.name for one in graph[name] for need in builds[one].needs)}
         needs = [build for build in builds.values() if build.name in needed]
-        builds[name] = _make_build(rendered[name], folders[name], variant, needs)
+        builds[name] = _make_build(rendered[name], folders[name], variant, needs, renderer)
     return list(builds.values())
 
 
-def _make_build(recipe: Any, folder: Path, variant: Variant, needs: list[Build]) -> Build:
+def _make_build(
+    recipe: Any, folder: Path, variant: Variant, needs: list[Build], renderer: Renderer
+) -> Build:
     name = recipe["package"]["name"]
     sources = [source["path"] for source in recipe.get("source", []) if "path" in source]
-    inputs = hash_inputs(folder, sources)
+    inputs = renderer.inputs(folder, sources)
     text = json.dumps(recipe, sort_keys=True)
     for need in needs:
         text = text.replace(_placeholder(need.name), need.digest)
     compiled_against = _required(recipe, "build", "host")
-    digest = _digest([text, inputs, [n.digest for n in needs if n.name in compiled_against]])
+    content = [text, inputs, [need.digest for need in needs if need.name in compiled_against]]
+    builder = renderer.builder.name
+    digest = _digest(content if builder == BUILDERS[0] else [*content, builder])
     recipe = json.loads(text.replace(_placeholder(name), digest))
     digests = {need.name: need.digest for need in needs} | {name: digest}
     return Build(
@@ -127,7 +144,17 @@ def _make_build(recipe: Any, folder: Path, variant: Variant, needs: list[Build])
         requirements={kind: _specs(recipe, kind) for kind in ("build", "host", "run")},
         needs=needs,
         tests=[_read_test(test, folder) for test in recipe.get("tests", [])],
+        promises=_read_promises(recipe, folder),
     )
+
+
+def _read_promises(recipe: Any, folder: Path) -> dict[str, Any]:
+    promises = (recipe.get("extra") or {}).get("audit") or {}
+    try:
+        check_promises(promises)
+    except InputError as error:
+        raise InputError(f"{display(folder / 'recipe.yaml')}: {error}") from error
+    return promises
 
 
 def _read_test(test: Any, folder: Path) -> RecipeTest:
@@ -160,4 +187,4 @@ def _placeholder(name: str) -> str:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
+    return fingerprint(value)[:DIGEST_LENGTH]

@@ -12,24 +12,32 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from apex_channel.files import replacing
-from apex_channel.junit import OUTCOMES
-from apex_channel.outcome import Outcome, Result
+from apex_channel.junit import OUTCOMES, Tally
+from apex_channel.outcome import Check, Outcome, Result
 from apex_channel.plan import VariantPlan
 from apex_channel.progress import duration
 
 REPORT_FORMAT = 1
-STYLES: dict[Result | None, str] = {Result.PUBLISHED: "green", Result.UNAVAILABLE: "yellow"}
+STYLES: dict[Result | None, str] = {
+    Result.PUBLISHED: "green",
+    Result.AUDITED: "yellow",
+    Result.UNAVAILABLE: "yellow",
+}
 
 
 def plan_table(plans: list[VariantPlan]) -> Table:
-    table = _table("Variant", "Available", "Builds")
+    table = _table("Variant", "Available", "Python", "Builds")
     for plan in plans:
+        state = "yes" if plan.available else f"no: {plan.obstacle}"
+        if plan.is_toolkit_only:
+            state = "no pair; built and audited, not published"
         builds = "\n".join(build.id for build in plan.builds)
-        table.add_row(plan.variant.id, "yes" if plan.available else f"no: {plan.obstacle}", builds)
+        table.add_row(_name(plan), state, ", ".join(plan.pythons) or "-", builds)
     return table
 
 
 def plan_json(plans: list[VariantPlan]) -> str:
+    alone = {plan.id: _files(plan) for plan in plans if plan.is_toolkit_only}
     entries = [
         {
             "id": plan.variant.id,
@@ -37,42 +45,100 @@ def plan_json(plans: list[VariantPlan]) -> str:
             "pytorch": plan.variant.pytorch,
             "available": plan.available,
             "reason": plan.obstacle,
-            "builds": [{"name": build.name, "file": build.file} for build in plan.builds],
+            "builds": _files(plan),
+            "pythons": plan.pythons,
+            "toolkit_builds": alone.get(plan.variant.toolkit, []),
         }
         for plan in plans
+        if not plan.is_toolkit_only
     ]
     return json.dumps(entries, indent=2)
 
 
+def uncovered_note(ids: list[str]) -> str:
+    return (
+        f"The channel has PyTorch builds that no variant covers: {', '.join(ids)}\n"
+        'To build for one, add its minor to "pytorch" in the variant file of its toolkit.'
+    )
+
+
 def outcome_table(outcomes: list[Outcome]) -> Table:
-    table = _table("Variant", "Result", "Time", "Tests", "GPU tests")
+    """A row for each variant and Python."""
+    table = _table("Variant", "Python", "Result", "Time", "Tests", "GPU tests")
     for outcome in outcomes:
-        gpu = outcome.tests.gpu
-        table.add_row(
-            outcome.plan.variant.id,
-            Text(_result(outcome), STYLES.get(outcome.result, "red")),
-            duration(outcome.seconds),
-            _counts(outcome.tests.all) or "-",
-            _counts(gpu) if gpu["passed"] or gpu["failed"] else "not run",
-        )
+        for number, check in enumerate(outcome.checks or [Check(None)]):
+            result = check.failure or outcome.result
+            assert result is not None
+            text = result.value
+            if not check.failure and result in (Result.AUDIT_FAILED, Result.TEST_FAILED):
+                text = "passed, not published"  # It failed with another Python.
+            seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
+            table.add_row(
+                _name(outcome.plan),
+                check.python or "-",
+                Text(text, STYLES.get(result, "red")),
+                "reused" if check.is_reused else duration(seconds),
+                _counts(check.tests.all) or "-",
+                _gpu_status(outcome, check.tests),
+            )
     return table
 
 
 def write_report(outcomes: list[Outcome], path: Path) -> None:
-    variants = [
-        {
-            "id": outcome.plan.variant.id,
-            "result": _result(outcome),
-            "seconds": round(outcome.seconds, 1),
-            "tests": {name: outcome.tests.all[name] for name in OUTCOMES},
-            "gpu_tests": {name: outcome.tests.gpu[name] for name in OUTCOMES},
-            "packages": [{"file": file, "sha256": sha} for file, sha in outcome.hashes.items()],
-        }
-        for outcome in outcomes
-    ]
+    report = {
+        "format": REPORT_FORMAT,
+        "variants": [_entry(one) for one in outcomes if not one.plan.is_toolkit_only],
+        "toolkits": [_entry(one) for one in outcomes if one.plan.is_toolkit_only],
+    }
     with replacing(path) as file:
-        file.write(json.dumps({"format": REPORT_FORMAT, "variants": variants}, indent=2).encode())
-        file.write(b"\n")
+        file.write(json.dumps(report, indent=2).encode() + b"\n")
+
+
+def _entry(outcome: Outcome) -> dict[str, object]:
+    return {
+        "id": outcome.plan.id,
+        "result": _result(outcome),
+        "reason": outcome.plan.obstacle,
+        "seconds": round(outcome.seconds, 1),
+        **_tallies(outcome.tests),
+        "gpu_status": _gpu_status(outcome, outcome.tests),
+        "packages": [{"file": file, "sha256": sha} for file, sha in outcome.hashes.items()],
+        "pythons": outcome.plan.pythons,
+        "checks": [
+            {
+                "python": check.python,
+                "result": check.failure.value if check.failure else "passed",
+                "reused": check.is_reused,
+                "seconds": round(check.seconds, 1),
+                **_tallies(check.tests),
+            }
+            for check in outcome.checks
+            if outcome.result != Result.BUILD_FAILED
+        ],
+    }
+
+
+def _tallies(tally: Tally) -> dict[str, dict[str, int]]:
+    return {
+        "tests": {name: tally.all[name] for name in OUTCOMES},
+        "gpu_tests": {name: tally.gpu[name] for name in OUTCOMES},
+    }
+
+
+def _gpu_status(outcome: Outcome, tests: Tally) -> str:
+    if tests.gpu["passed"] or tests.gpu["failed"]:
+        return _counts(tests.gpu)
+    is_compiled = outcome.result not in (Result.UNAVAILABLE, Result.BUILD_FAILED)
+    return "compiled, not run" if outcome.plan.variant.rocm and is_compiled else "not run"
+
+
+def _name(plan: VariantPlan) -> str:
+    names = ", ".join(build.name for build in plan.builds)
+    return f"{plan.id} ({names})" if plan.is_toolkit_only else plan.id
+
+
+def _files(plan: VariantPlan) -> list[dict[str, str]]:
+    return [{"name": build.name, "file": build.file} for build in plan.builds]
 
 
 def _table(*headers: str) -> Table:

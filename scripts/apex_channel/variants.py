@@ -10,6 +10,7 @@ from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 from apex_channel.errors import InputError, did_you_mean
 from apex_channel.files import display
 from apex_channel.layout import Project
+from apex_channel.toolkits import conflicts
 from apex_channel.yaml_file import YamlFile, is_null
 
 # The form that a key's values must have, and an example of it.
@@ -17,6 +18,7 @@ FORMS = {
     "toolkit": (r"[a-z][a-z0-9]*", "cuda129"),
     "pytorch": (r"[1-9][0-9]*\.(0|[1-9][0-9]*)", "2.10"),
     "cuda_compiler_version": (r"[0-9]+\.[0-9]+", "12.9"),
+    "rocm_version": (r"[0-9]+\.[0-9]+", "6.3"),
 }
 REQUIRED_KEYS = ("toolkit", "pytorch")
 # What a recipe's compiler() and stdlib() read.
@@ -46,16 +48,20 @@ class Variant:
         return self.values.get("cuda_compiler_version")
 
     @property
+    def rocm(self) -> str | None:
+        return self.values.get("rocm_version")
+
+    @property
     def id(self) -> str:
         return f"{self.toolkit}-pytorch{self.pytorch}"
 
     @property
-    def rank(self) -> tuple[list[int], list[int]]:
-        """Higher for a newer CUDA, then for a newer PyTorch."""
-        return _numbers(self.cuda or "0"), _numbers(self.pytorch)
+    def rank(self) -> tuple[list[int], ...]:
+        """Higher for a newer CUDA compiler, then toolkit, then PyTorch."""
+        return numbers(self.cuda or "0"), numbers(self.toolkit), numbers(self.pytorch)
 
     def config(self) -> str:
-        """A variant config for the builder that holds this variant alone."""
+        """A variant config that holds this variant alone, in the form that every builder reads."""
         return "".join(f"{key}:\n  - {json.dumps(value)}\n" for key, value in self.values.items())
 
 
@@ -81,7 +87,10 @@ def load_variants(project: Project) -> list[Variant]:
 def read_variant_file(path: Path, known_keys: set[str]) -> list[Variant]:
     file = YamlFile.read(path)
     lists: dict[str, list[str]] = {}
-    for name, (key, value) in file.entries(file.parse()).items():
+    document = file.parse()
+    file.check_expansion(document)
+    entries = file.entries(document)
+    for name, (key, value) in entries.items():
         if name not in known_keys:
             remedy = did_you_mean(name, known_keys) or " No recipe uses it, so remove it."
             raise file.error(key, f'unknown key "{name}".{remedy}')
@@ -89,14 +98,20 @@ def read_variant_file(path: Path, known_keys: set[str]) -> list[Variant]:
     for name in REQUIRED_KEYS:
         if name not in lists:
             raise file.error(0, f'"{name}" is missing. Add a line like: {name}: [{FORMS[name][1]}]')
+    for name, index, message in conflicts(lists):
+        raise file.error(_items(entries[name][1])[index], message)
     shared = {name: values[0] for name, values in lists.items()}
-    minors = sorted(lists["pytorch"], key=_numbers)
+    minors = sorted(lists["pytorch"], key=numbers)
     return [Variant({**shared, "pytorch": minor}) for minor in minors]
+
+
+def _items(value: Node) -> list[Node]:
+    return value.value if isinstance(value, SequenceNode) else [value]
 
 
 def _read_values(file: YamlFile, key: Node, value: Node) -> list[str]:
     name = key.value
-    items = value.value if isinstance(value, SequenceNode) else [value]
+    items = _items(value)
     if not items or any(is_null(item) for item in items):
         raise file.error(key, f'"{name}" lacks a value. Give it one, or remove the line.')
     if len(items) > 1 and name != "pytorch":
@@ -124,5 +139,5 @@ def _keys_used_by_recipes(project: Project) -> set[str]:
     return keys
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")]
+def numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"[0-9]+", version)]

@@ -13,6 +13,7 @@ from apex_channel.errors import InputError
 from apex_channel.files import display
 
 MAX_BYTES = 256 * 1024
+MAX_EXPANDED_VALUES = 10_000
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -78,6 +79,24 @@ class YamlFile:
             raise self.error(line, "holds a control character. Save it as UTF-8 text.") from error
         except RecursionError as error:
             raise self.error(0, "nested too deeply. Check that this is the right file.") from error
+
+    def check_expansion(self, root: Node | None) -> None:
+        """Refuses a tree that its aliases would blow up, without expanding them further."""
+        waiting, count = [root] if root else [], 1
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, ScalarNode):
+                continue
+            is_mapping = isinstance(node, MappingNode)
+            children = [one for pair in node.value for one in pair] if is_mapping else node.value
+            count += len(children)
+            if count > MAX_EXPANDED_VALUES:
+                raise self.error(
+                    node,
+                    f"holds more than the limit of {MAX_EXPANDED_VALUES:,} values once its "
+                    "aliases are expanded. Write the values out as plain lists.",
+                )
+            waiting += children
 
     def entries(self, node: Node | None) -> Entries:
         """The key and value nodes of a mapping, by name. Nothing counts as an empty mapping."""

@@ -52,7 +52,9 @@ def test_a_glob_that_matches_nothing_gets_a_suggestion(pattern, suggestion):
 
 def test_builds_come_in_dependency_order_and_are_shared(toy):
     plan = toy.plan()
-    assert set(plan[CPU]) == {"id", "toolkit", "pytorch", "available", "reason", "builds"}
+    assert set(plan[CPU]) == {
+        *("id", "toolkit", "pytorch", "available", "reason", "builds", "pythons", "toolkit_builds")
+    }
     assert [build["name"] for build in plan[CPU]["builds"]] == ["glue", "app"]
     assert [build["name"] for build in plan[GPU]["builds"]] == ["glue", "kernel", "app"]
     assert files(plan)[CPU, "glue"] == files(plan)[GPU, "glue"]
@@ -98,11 +100,45 @@ def test_auto_follows_the_driver(toy, driver, expected):
     assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA=driver)) == [expected]
 
 
+def test_auto_never_picks_rocm(toy):
+    toy.write("variants/rocm63.yaml", "toolkit: rocm63\npytorch: 2.11\nrocm_version: 6.3\n")
+    toy.edit("recipes/kernel/recipe.yaml", "__cuda >=12", "")
+    (toy.root / "variants/cuda129.yaml").unlink()
+    assert list(toy.plan("--only", "auto")) == [CPU]
+
+
+def test_another_builder_gives_other_names_and_needs_its_own_form(toy):
+    assert "meta.yaml" in toy.run("plan", "--builder", "boa", status=2)
+    for name in ("kernel", "glue", "app"):
+        toy.write(f"recipes/{name}/meta.yaml", "")
+    default = toy.plan()
+    assert rebuilt(default, toy.plan("--builder", "boa")) == set(files(default))
+
+
+def test_a_variable_that_a_recipe_reads_is_part_of_its_digest(toy):
+    toy.edit("recipes/kernel/recipe.yaml", '"1.0"', "\"${{ env.get('RELEASE') }}\"")
+    assert "kernel-2-" in files(toy.plan(RELEASE="2"))[GPU, "kernel"]
+    assert "kernel-3-" in files(toy.plan(RELEASE="3"))[GPU, "kernel"]
+
+
+def test_pythons_are_spread_and_uncovered_builds_are_pointed_out(toy):
+    toy.edit("recipes/app/recipe.yaml", "  run:\n", "  run:\n    - pytorch ${{ pytorch }}.* cpu*\n")
+    toy.edit("variants/cpu.yaml", "[2.10]", "[2.6, 2.7, 2.9]")
+    (toy.root / "variants/cuda129.yaml").unlink()
+    pythons = {name: entry["pythons"] for name, entry in toy.plan().items()}
+    assert len({python for (python,) in pythons.values()}) == 3
+    table, _, note = toy.run("plan", "--only", "*2.7").partition("no variant covers")
+    assert f" {pythons['cpu-pytorch2.7'][0]} " in table
+    assert "cpu-pytorch2.8" in note and GPU in note
+    assert "pytorch2.5" not in note and "cpu-pytorch2.9" not in note
+
+
 def test_a_variant_that_does_not_solve_is_unavailable_with_the_reason(toy):
     toy.edit("recipes/kernel/recipe.yaml", "__cuda >=12", "__cuda >=12, zlib >=999")
     plan = toy.plan()
     assert (plan[CPU]["available"], plan[GPU]["available"]) == (True, False)
     assert "zlib >=999" in plan[GPU]["reason"]
+    assert "zlib >=999" in toy.run("plan", "--strict", status=6)
     assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA="12.9")) == [CPU]
 
 
@@ -115,6 +151,7 @@ def test_a_variant_that_does_not_solve_is_unavailable_with_the_reason(toy):
         ("glue", "build:", "biuld:", "the recipes do not render for cpu-pytorch2.10"),
         ("app", "  - script:", "  - python:\n     imports:", "cannot run one of the tests"),
         ("app", "app.txt\n", "app.txt ${{ toolkit }}\n", "cannot run one of the tests"),
+        ("glue", "build:", "extra: {audit: {export: []}}\nbuild:", "glue/recipe.yaml: "),
         ("app", "string: $", "string: same # $", "two different builds would both be named"),
     ],
 )

@@ -1,4 +1,5 @@
 import io
+import json
 
 import pytest
 from rich.console import Console
@@ -6,9 +7,9 @@ from rich.console import Console
 from apex_channel import logs
 from apex_channel.errors import SuiteError
 from apex_channel.junit import Tally
-from apex_channel.outcome import Outcome, Result, exit_code
+from apex_channel.outcome import Check, Outcome, Result, exit_code
 from apex_channel.plan import VariantPlan
-from apex_channel.report import outcome_table
+from apex_channel.report import outcome_table, write_report
 from apex_channel.variants import Variant
 
 PLAN = VariantPlan(Variant({"toolkit": "cuda129", "pytorch": "2.10"}), [], None)
@@ -29,12 +30,24 @@ def test_the_table_says_whether_gpu_tests_ran(tmp_path, cases, tests, gpu):
     junit = tmp_path / "junit.xml"
     body = "".join(f"<testcase>{case}</testcase>" for case in cases)
     junit.write_text(f"<testsuites><testsuite>{body}</testsuite></testsuites>")
-    outcome = Outcome(PLAN, Result.PUBLISHED, seconds=59.6)
-    outcome.tests.add(junit)
+    outcome = Outcome(PLAN, Result.PUBLISHED, 50, [Check("3.10", seconds=9.6)])
+    outcome.checks[0].tests.add(junit)
     text = io.StringIO()
     Console(file=text, width=120).print(outcome_table([outcome]))
     row = [cell.strip() for cell in text.getvalue().splitlines()[-1].split("   ") if cell.strip()]
-    assert row == ["cuda129-pytorch2.10", "published", "1m 00s", tests, gpu]
+    assert row == ["cuda129-pytorch2.10", "3.10", "published", "1m 00s", tests, gpu]
+
+
+@pytest.mark.parametrize(
+    ("result", "status"),
+    [(Result.PUBLISHED, "compiled, not run"), (Result.BUILD_FAILED, "not run")],
+)
+def test_rocm_kernels_are_reported_as_compiled_but_not_run(tmp_path, result, status):
+    variant = Variant({"toolkit": "rocm63", "pytorch": "2.8", "rocm_version": "6.3"})
+    outcomes = [Outcome(VariantPlan(variant, [], None), result)]
+    write_report(outcomes, tmp_path / "report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["variants"][0]["gpu_status"] == status
+    assert list(outcome_table(outcomes).columns[-1].cells) == [status]
 
 
 def test_a_torn_junit_report_fails_the_variant(tmp_path):
@@ -51,6 +64,8 @@ def test_a_torn_junit_report_fails_the_variant(tmp_path):
         ([Result.PUBLISH_FAILED, Result.TEST_FAILED], 4),
         ([Result.PUBLISH_FAILED], 5),
         ([Result.UNAVAILABLE], 6),
+        ([Result.UNAVAILABLE, Result.AUDITED], 6),
+        ([Result.TEST_FAILED, Result.AUDIT_FAILED], 7),
     ],
 )
 def test_the_earliest_failed_stage_gives_the_exit_code(results, code):

@@ -13,13 +13,14 @@ from apex_channel.yaml_file import MAX_BYTES
 from toy import CHECKOUT
 
 CLEAN = 'toolkit:\n  - cpu\npytorch:\n  - "2.9"\n  - "2.10"\n'
+CUDA13 = "toolkit: cuda130\ncuda_compiler_version: 13.0\n"
 
 
 def read(data: str | bytes):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "cpu.yaml")
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_variant_file(path, set(FORMS))
+        return read_variant_file(path, {*FORMS, "cuda_architectures"})
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,21 @@ def test_every_way_to_save_a_file_gives_the_same_variants(data):
         ("toolkit: cpu\npytorch: [2.10, '2.10']\n", ':2: "2.10" is listed twice'),
         ("toolkit: ../cpu\npytorch: 2.10\n", ':1: "../cpu" is no value for "toolkit"'),
         ("toolkit: [cpu, cuda129]\npytorch: 2.10\n", ':1: "toolkit" takes one value'),
-        ("toolkit: cpu\npytorch: &a [*a, *a]\n", ':2: "pytorch" takes a plain value'),
+        ("toolkit: cpu\npytorch: &a [*a, *a]\n", ":2: holds more than the limit of 10,000 values"),
+        ("toolkit: cpu\npytorch: [[2.10]]\n", ':2: "pytorch" takes a plain value'),
+        (CLEAN + "cuda_compiler_version: 12.9", ':6: the toolkit "cpu" cannot have "cuda_comp'),
+        (CUDA13 + "pytorch: 2.10\nrocm_version: 6.3", ':4: the toolkit "cuda130" cannot have'),
+        ("toolkit: rocm63\npytorch: 2.8", ':1: the toolkit "rocm63" needs a line like: rocm_v'),
+        (CUDA13.replace("13.0", "12.9") + "pytorch: 2.10", ":2: 12.9 contradicts the toolkit"),
+        (CUDA13 + "pytorch:\n- 2.10\n- 2.5", ":5: there is no PyTorch 2.5 for CUDA 13"),
+        (
+            "toolkit: cuda118\ncuda_compiler_version: 12.0\npytorch: [2.7, 2.10]",
+            ":3: there is no PyTorch 2.10 for CUDA 11: its support ends with 2.7. Remove 2.10",
+        ),
+        (
+            CUDA13 + "pytorch: 2.10\ncuda_architectures: 60-real;120",
+            ":4: nvcc 13.0 cannot compile for 60. Remove it, or use an older toolkit.",
+        ),
         ("toolkit: cpu\n", ':1: "pytorch" is missing'),
         ("", ':1: "toolkit" is missing'),
         ("- cpu\n", ':1: expected lines of the form "key: value"'),
@@ -88,6 +103,25 @@ def test_a_typo_gives_variants_or_an_error_with_a_place(position, typo):
         assert "cpu.yaml:" in str(error)
     else:
         assert variants
+
+
+def test_an_alias_bomb_is_refused_unexpanded():
+    levels = [f"k{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(30)]
+    with pytest.raises(InputError, match=r"cpu\.yaml:\d+: holds more than the limit"):
+        read("\n".join(["k0: &a0 [x]", *levels]))
+
+
+def test_builders_are_given_block_lists_of_quoted_text():
+    (variant,) = read("\ufeff{toolkit: cpu, pytorch: [2.10]}\r\n")
+    assert variant.config() == 'toolkit:\n  - "cpu"\npytorch:\n  - "2.10"\n'
+
+
+def test_the_toolkits_name_breaks_a_tie_between_compilers():
+    older, newer = (
+        read(f"toolkit: {toolkit}\ncuda_compiler_version: 12.0\npytorch: {minor}")[0]
+        for toolkit, minor in [("cuda118", "2.6"), ("cuda120", "2.5")]
+    )
+    assert older.rank < newer.rank
 
 
 def test_a_key_is_known_once_a_recipe_uses_it(toy):

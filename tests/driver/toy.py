@@ -16,7 +16,13 @@ from apex_channel.layout import Project
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 DRIVER = [sys.executable, "-m", "apex_channel"]
-DRIVER_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CHECKOUT / "scripts")}
+# One package cache for all toys, so that each does not download the channel's index again.
+SHARED_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rattler", "cache")
+DRIVER_ENVIRONMENT = {
+    "RATTLER_CACHE_DIR": str(SHARED_CACHE),
+    **os.environ,
+    "PYTHONPATH": str(CHECKOUT / "scripts"),
+}
 CPU, GPU = "cpu-pytorch2.10", "cuda129-pytorch2.10"
 
 RECIPE = """\

@@ -3,9 +3,9 @@
 import os
 import pty
 import re
-import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +25,10 @@ def published(toy):
     return sorted(record["name"] for record in indexed(toy.output / "apex-channel").values())
 
 
+def started(out):
+    return re.findall(r"^((?:build|test|audit) .*): started$", out, re.MULTILINE)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -40,15 +44,13 @@ def is_running(pid):
 
 def test_each_package_is_built_once_then_tested_and_published(toy):
     out = toy.run("build-all")
-    started = re.findall(r"^(?:build|test) (.*): started$", out, re.MULTILINE)
-    assert [name.split("-")[0] for name in started] == [
-        *["glue", "app", "cpu"],
-        *["kernel", "app", "cuda129"],
-    ]
+    steps = [step.split()[1] for step in started(out)]
+    names = sorted(name.split("-")[0] for name in steps)
+    assert names == ["app", "app", "cpu", "cuda129", "glue", "kernel"]
     assert "\x1b" not in out
-    assert {log.stem for log in (toy.output / "logs").iterdir()} == set(started)
+    assert {log.stem for log in (toy.output / "logs").iterdir()} == set(steps)
     assert toy.results() == {CPU: "published", GPU: "published"}
-    assert set(toy.report()[CPU]) == {"id", "result", "seconds", "tests", "gpu_tests", "packages"}
+    assert set(toy.report()[CPU]) >= {"id", "result", "seconds", "tests", "gpu_tests", "packages"}
     tested = {p["file"]: p["sha256"] for v in toy.report().values() for p in v["packages"]}
     channel = toy.output / "apex-channel"
     assert {file: record["sha256"] for file, record in indexed(channel).items()} == tested
@@ -56,12 +58,15 @@ def test_each_package_is_built_once_then_tested_and_published(toy):
     assert not list((toy.output / ".work").iterdir())
 
 
-def test_a_second_run_builds_nothing_even_with_only_the_channel_left(toy):
+def test_a_second_run_builds_and_tests_nothing_even_after_clean(toy):
     toy.run("build-all", "--only", CPU)
     before = indexed(toy.output / "apex-channel")
-    assert "build " not in toy.run("build-all", "--only", CPU)
-    shutil.rmtree(toy.output / "packages")
-    assert "build " not in toy.run("build-all", "--only", CPU)
+    assert started(toy.run("build-all", "--only", CPU)) == []
+    toy.run("clean", XDG_CACHE_HOME=str(toy.root / "cache"))
+    assert not list((toy.output / "packages").iterdir())
+    assert indexed(toy.output / "apex-channel") == before
+    assert started(toy.run("build-all", "--only", CPU)) == []
+    assert toy.report()[CPU]["checks"][0]["reused"]
     assert indexed(toy.output / "apex-channel") == before
 
 
@@ -93,6 +98,7 @@ def test_a_variant_that_fails_its_tests_is_not_published(toy):
     assert "AssertionError: too slow" in out
     assert toy.results() == {CPU: "test failed", GPU: "published"}
     assert not any("cpu" in file for file in indexed(toy.output / "apex-channel"))
+    assert started(toy.run("build-all", status=4)) == [f"test {CPU}"]
     assert not list((toy.output / ".work").iterdir())
 
 
@@ -123,6 +129,73 @@ def test_an_unavailable_variant_is_skipped(toy):
     assert "zlib >=999" in toy.run("build-all")
     assert toy.results() == {CPU: "published", GPU: "unavailable"}
     toy.run("build-all", "--only", GPU, status=6)
+    assert "zlib >=999" in toy.run("build-all", "--strict", status=6)
+
+
+def test_a_toolkit_with_no_available_pair_is_built_and_audited_but_not_published(toy):
+    toy.edit("recipes/app/recipe.yaml", "  run:\n", "  run:\n    - zlib >=999\n")
+    assert [build["name"] for build in toy.plan()[GPU]["toolkit_builds"]] == ["kernel"]
+    out = toy.run("build-all", status=6)
+    assert [step.split("-")[0] for step in started(out)] == ["build kernel", "audit cuda129"]
+    assert re.search(r"cuda129 \(kernel\) .* audited, not published", out)
+    assert toy.results() == {CPU: "unavailable", GPU: "unavailable"}
+    assert published(toy) == []
+    assert started(toy.run("build-all", status=6)) == []
+
+
+def test_a_failed_audit_stops_a_variant_before_its_tests(toy, tmp_path):
+    toy.edit("recipes/glue/recipe.yaml", "build:", "extra: {audit: {gpu_code: '90'}}\nbuild:")
+    toy.set_build("glue", f"cp {sys.prefix}/lib/libz.so.1 $PREFIX/share/libglue.so")
+    toy.set_test(f"touch {tmp_path}/tested")
+    assert "the audit found" in toy.run("build-all", "--only", CPU, status=7)
+    assert toy.results() == {CPU: "audit failed"}
+    assert not (tmp_path / "tested").exists()
+    assert published(toy) == []
+
+
+def test_gpu_tests_that_were_skipped_run_once_there_is_a_gpu(toy):
+    case = '<properties><property name="gpu" value="true"/></properties>'
+    case += '$([ $GPU ] || echo "<skipped/>")'
+    toy.set_test(f"cat >junit.xml <<END\n<testsuite><testcase>{case}</testcase></testsuite>\nEND")
+    toy.run("build-all", CONDA_OVERRIDE_CUDA="")
+    assert started(toy.run("build-all", CONDA_OVERRIDE_CUDA="12.9", GPU="1")) == [f"test {GPU}"]
+    assert started(toy.run("build-all", CONDA_OVERRIDE_CUDA="13.0")) == []
+    assert toy.report()[GPU]["gpu_tests"]["passed"] == 1
+
+
+def test_each_python_is_tested_and_one_failure_withholds_the_variant(toy):
+    toy.edit("recipes/app/recipe.yaml", "  run:\n", "  run:\n    - python >=3.12,<3.14\n")
+    toy.set_test("python -V | grep -F 3.13")
+    out = toy.run("build-all", "--only", CPU, "--all-pythons", status=4)
+    checks = {check["python"]: check["result"] for check in toy.report()[CPU]["checks"]}
+    assert checks == {"3.12": "test failed", "3.13": "passed"}
+    assert re.search(r"3\.13 +passed, not published", out)
+    assert (toy.output / f"logs/{CPU}-py3.12.log").exists()
+    assert published(toy) == []
+
+
+def test_independent_builds_run_side_by_side_with_a_compiler_cache(toy, tmp_path):
+    for name, other in [("glue", "kernel"), ("kernel", "glue")]:
+        toy.set_build(
+            name,
+            f'echo "$CPU_COUNT $CCACHE_DIR" >{tmp_path}/{name}; echo "glue for 2.10"\n'
+            f"timeout 120 sh -c 'until [ -e {tmp_path}/{other} ]; do sleep 0.1; done'",
+        )
+    passed_on = """\n    env: {CCACHE_DIR: '${{ env.get("CCACHE_DIR", default="") }}'}"""
+    toy.edit("recipes/glue/recipe.yaml", "  script:", f"  script:{passed_on}\n    content:")
+    toy.run("build-all", "--only", GPU, "--jobs", "2", CCACHE_DIR="")
+    assert (tmp_path / "glue").read_text() == f"1 {toy.output}/compiler-cache\n"
+    assert started(toy.run("build-all", "--only", GPU, CCACHE_DIR=str(tmp_path))) == []
+
+
+def test_a_package_that_only_serves_a_build_is_not_installed_or_published(toy):
+    toy.add_recipe("tool", "pytorch", "")
+    toy.edit("recipes/app/recipe.yaml", "  run:\n", "  build: [tool]\n  run:\n")
+    toy.set_test("[ ! -e $PREFIX/share/tool.txt ]")
+    toy.run("build-all", "--only", CPU, RATTLER_CACHE_DIR="")
+    assert published(toy) == ["app", "glue"]
+    cached = {path.name.split("-")[0] for path in (toy.output / "package-cache/pkgs").iterdir()}
+    assert cached >= {"tool", "app"}  # From the builder, and from the test.
 
 
 def test_a_changed_package_with_an_unchanged_name_is_not_published(toy):
