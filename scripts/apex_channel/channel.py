@@ -1,18 +1,14 @@
 """Writes packages into a channel folder, which readers may be using at that moment."""
 
-import asyncio
 import filecmp
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rattler import Platform
-from rattler.index import index_fs
-
 from apex_channel.errors import PublishError
 from apex_channel.files import copy_atomically, display, locked
+from apex_channel.indexing import update_indexes
 
 # Each package's path within the channel, and the file that holds it. Dependencies come first.
 Packages = Mapping[str, Path]
@@ -24,9 +20,7 @@ def publish(packages: Packages, channel: Path) -> None:
         with _readable_by_all(), locked(channel):
             for name in _missing(packages, channel):
                 copy_atomically(packages[name], channel / name)
-            # noarch packages depend on compiled ones, so their index must not run ahead.
-            for subdir in (Platform.current(), Platform("noarch")):
-                _index(channel, subdir)
+            update_indexes(channel)
     except OSError as error:
         raise PublishError(
             f"cannot write to {display(channel)}: {error}. Check the folder's permissions and "
@@ -45,19 +39,6 @@ def _missing(packages: Packages, channel: Path) -> list[str]:
                 "never overwritten. Raise the recipe's build number, or choose another --to."
             )
     return missing
-
-
-def _index(channel: Path, subdir: Platform) -> None:
-    folder = channel / str(subdir)
-    folder.mkdir(exist_ok=True)
-    try:
-        asyncio.run(index_fs(channel, subdir, write_zst=True, write_shards=False))
-    except Exception as error:  # py-rattler exports no type for the indexer's errors.
-        torn = [file.name for file in folder.glob("*.conda") if not zipfile.is_zipfile(file)]
-        raise PublishError(
-            f"cannot index {display(folder)}: {error}\n"
-            f"Move {', '.join(torn) or 'any damaged package'} out of that folder, then run again."
-        ) from error
 
 
 @contextmanager

@@ -65,3 +65,14 @@ def locked(folder: Path) -> Iterator[None]:
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+@contextmanager
+def emptied(folder: Path) -> Iterator[Path]:
+    """A scratch folder with a fixed name, so that what a killed run left is removed too."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from apex_channel.errors import InputError
-from apex_channel.files import locked, scratch_folder
+from apex_channel.files import emptied, locked, scratch_folder
 
 CHANNEL_NAME = "apex-channel"
 
@@ -70,10 +69,7 @@ class Output:
     @contextmanager
     def claim(self) -> Iterator[Path]:
         """Locks the folder for one run, and yields a scratch folder that ends with the run."""
-        with locked(self.root):
-            work = self.root / ".work"
-            shutil.rmtree(work, ignore_errors=True)  # What a killed run left behind.
-            work.mkdir(exist_ok=True)
+        with locked(self.root), emptied(self.root / ".work") as work:
             # conda's compilers put their prefix into CFLAGS unquoted.
             is_plain = re.fullmatch(r"[\w./+-]+", str(work), re.ASCII)
             with scratch_folder(work if is_plain else None) as scratch:

@@ -92,3 +92,13 @@ def test_a_damaged_package_in_the_channel_is_named(channel, package):
     (channel / "noarch" / "torn-1-0.conda").write_bytes(b"PK")
     with pytest.raises(PublishError, match=r"torn-1-0\.conda"):
         publish(package("app", "noarch"), channel)
+
+
+def test_no_stale_index_outlives_a_publication(channel, package):
+    both = package("lib", "linux-64") | package("app", "noarch")
+    publish(both, channel)
+    (channel / "noarch/repodata.json.zst").write_bytes(b"written by another tool")
+    (channel / "noarch/app-1-0.tar.bz2").unlink()
+    publish({}, channel)
+    assert list(hashes(channel)) == ["linux-64/lib-1-0.tar.bz2"]
+    assert [path.name for path in (channel / "noarch").iterdir()] == ["repodata.json"]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from apex_channel.files import sha256
-from toy import CPU, DRIVER, DRIVER_ENVIRONMENT, GPU, PASSING_TEST, Toy, indexed
+from toy import CHECKOUT, CPU, DRIVER, DRIVER_ENVIRONMENT, GPU, PASSING_TEST, Toy, indexed
 
 
 @pytest.fixture
@@ -53,7 +53,16 @@ def test_each_package_is_built_once_then_tested_and_published(toy):
     channel = toy.output / "apex-channel"
     assert {file: record["sha256"] for file, record in indexed(channel).items()} == tested
     assert {file: sha256(channel / file) for file in tested} == tested
-    assert not list((toy.output / ".work").iterdir())
+    assert not (toy.output / ".work").exists()
+
+
+def test_pixi_installs_from_the_channel(toy, run, new_user, tmp_path):
+    toy.run("build-all", "--only", CPU)
+    channel = (toy.output / "apex-channel").as_uri()
+    pixi = os.environ.get("PIXI_EXE", CHECKOUT / "scripts/pixi")
+    run(pixi, "init", "--channel", channel, tmp_path / "user", env=new_user)
+    run(pixi, "add", "--manifest-path", tmp_path / "user", "app", env=new_user)
+    assert (tmp_path / "user/.pixi/envs/default/share/glue.txt").read_text() == "glue for 2.10\n"
 
 
 def test_a_second_run_builds_nothing_even_with_only_the_channel_left(toy):
@@ -93,7 +102,7 @@ def test_a_variant_that_fails_its_tests_is_not_published(toy):
     assert "AssertionError: too slow" in out
     assert toy.results() == {CPU: "test failed", GPU: "published"}
     assert not any("cpu" in file for file in indexed(toy.output / "apex-channel"))
-    assert not list((toy.output / ".work").iterdir())
+    assert not (toy.output / ".work").exists()
 
 
 def test_failures_in_the_junit_report_count_whatever_the_exit_status(toy):
@@ -163,7 +172,7 @@ def test_an_interrupt_ends_every_child_and_the_next_run_goes_on(toy, tmp_path, s
     assert (run.returncode, err.split()[0]) == (128 + sent, "Interrupted.")
     wait_until(lambda: not is_running(int(pid_file.read_text())))
     assert published(toy) == []
-    assert not list((toy.output / ".work").iterdir())
+    assert not (toy.output / ".work").exists()
     assert "reuse glue-1.0" in toy.run("build-all", "--only", CPU)
 
 
