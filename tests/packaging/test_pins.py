@@ -1,58 +1,189 @@
-"""Which build a solver picks, given the real recipes' pins and conda-forge's real PyTorch."""
+"""Which build conda, mamba and pixi install, given the pins of the real recipes.
 
+The packages are empty, so nothing is compiled or downloaded. Those of the upstream channel have
+the builds, numbers and pins that conda-forge gives its own.
+"""
+
+import io
 import json
+import os
+import shutil
+import subprocess
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from apex_channel.builder import Builder
-from apex_channel.environments import Solver, Unsolvable, with_cuda_driver
+from apex_channel.environments import Solver
+from apex_channel.indexing import update_indexes
 from apex_channel.layout import Project
 from apex_channel.variants import load_variants
 from toy import CHECKOUT
 
+PYTORCH = {
+    "cpu": ["2.5", "2.7", "2.9", "2.10", "2.13"],
+    "cuda118": ["2.5"],
+    "cuda120": ["2.5"],
+    "cuda126": ["2.5", "2.7"],
+    "cuda129": ["2.7", "2.9", "2.10", "2.13"],
+    "cuda130": ["2.10", "2.13"],
+    "rocm63": ["2.7", "2.9"],
+}
+EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000
+
+
+def add_package(channel, name, version, build="0", number=0, depends=(), constrains=(), at=EARLIER):
+    index = {"name": name, "version": version, "build": build, "build_number": number}
+    index |= {"depends": depends, "constrains": constrains, "subdir": "linux-64", "timestamp": at}
+    files = {"index.json": json.dumps(index), "files": ""}
+    files["paths.json"] = json.dumps({"paths": [], "paths_version": 1})
+    (channel / "linux-64").mkdir(parents=True, exist_ok=True)
+    with tarfile.open(channel / f"linux-64/{name}-{version}-{build}.tar.bz2", "w:bz2") as archive:
+        for file, text in files.items():
+            entry = tarfile.TarInfo(f"info/{file}")
+            entry.size = len(text)
+            archive.addfile(entry, io.BytesIO(text.encode()))
+
+
+def add_upstream(channel):
+    plain = {"python": "3.11.9", "libgcc": "15", "libstdcxx": "15", "_openmp_mutex": "4.5"}
+    plain |= {"hip-runtime-amd": "6.3.3", "nvidia-apex": "25.4"}
+    for name, version in plain.items():
+        add_package(channel, name, version)
+    add_package(channel, "cudatoolkit", "11.8.0", constrains=["cuda-version >=11.8,<12"])
+    for cuda in ("11.8", "12.0", "12.1", "12.4", "12.6", "12.9", "13.0"):
+        limits = [f"__cuda >={cuda[:2]}", f"cudatoolkit {cuda}.*"]
+        add_package(channel, "cuda-version", cuda, constrains=limits)
+    for toolkit, minors in PYTORCH.items():
+        depends = ["python"]
+        if toolkit.startswith("cuda"):
+            major = int(toolkit[4:6])
+            depends += ["__cuda", f"cuda-version >={major}.{toolkit[6:]},<{major + 1}"]
+            depends += ["cudatoolkit >=11.8,<12"] * (major == 11)
+        number = 100 if toolkit == "cpu" else 300
+        for minor in minors if toolkit != "rocm63" else ():
+            add_package(channel, "pytorch", f"{minor}.0", f"{toolkit}_{number}", number, depends)
+
+
+def add_own(channel):
+    """Adds each variant twice, as if a source had changed. The later digest sorts first."""
+    project, builder = Project(CHECKOUT), Builder(Solver())
+    names = [path.parent.name.upper().replace("-", "_") for path in project.recipe_files()]
+    digests = {f"DIGEST_{name}": "DIGEST" for name in names}
+    variants = [v for v in load_variants(project) if v.pytorch in PYTORCH.get(v.toolkit, ())]
+    with ThreadPoolExecutor(2) as pool:
+        rendered = json.dumps(
+            list(pool.map(lambda v: builder.render(project.recipes, v, digests), variants))
+        )
+    for digest, at in (("old", EARLIER), ("new", LATER)):
+        for recipes in json.loads(rendered.replace("DIGEST", digest)):
+            for recipe in recipes:
+                build, needs = recipe["build"], recipe["requirements"]
+                pins = needs.get("run", []), needs.get("run_constraints", [])
+                name, version = recipe["package"]["name"], recipe["package"]["version"]
+                add_package(channel, name, version, build["string"], build["number"], *pins, at)
+
 
 @pytest.fixture(scope="module")
-def solve(tmp_path_factory):
-    """Solves against an index of the rendered recipes, so that nothing has to be compiled."""
-    project, solver = Project(CHECKOUT), Solver()
-    builder = Builder(solver)
-    records = {}
-    for variant in load_variants(project):
-        for recipe in builder.render(project.recipes, variant, {}):
-            records[
-                "{name}-{version}-{string}.conda".format_map(recipe["package"] | recipe["build"])
-            ] = {
-                **recipe["package"],
-                "build": recipe["build"]["string"],
-                "build_number": recipe["build"]["number"],
-                "depends": recipe["requirements"].get("run", []),
-                "constrains": recipe["requirements"].get("run_constraints", []),
-            }
-    channel = tmp_path_factory.mktemp("channel")
-    (channel / "noarch").mkdir()
-    (channel / "noarch/repodata.json").write_text(json.dumps({"packages.conda": records}))
+def channels(tmp_path_factory):
+    own, upstream = tmp_path_factory.mktemp("own"), tmp_path_factory.mktemp("upstream")
+    add_own(own)
+    add_upstream(upstream)
+    for channel in (own, upstream):
+        update_indexes(channel)
+    return [own.as_uri(), upstream.as_uri()]
 
-    def solve(driver, *specs):
-        machine = with_cuda_driver(solver.machine, driver)
-        chosen = solver.solve(["apex", "pytorch 2.10.*", *specs], machine, first=[channel])
-        return {record.name.normalized: record.build.split("_")[0] for record in chosen}
 
-    return solve
+class Client:
+    """One environment, on a machine with the given driver."""
+
+    def __init__(self, name, channels, folder, env, driver):
+        self.name, self.folder = name, folder
+        self.env = env | {"CONDA_OVERRIDE_CUDA": driver or "", "CONDA_PKGS_DIRS": f"{folder}/pkgs"}
+        self.prefix = folder / ".pixi/envs/default"
+        self.options = ["--yes", "--prefix", self.prefix, "--override-channels"]
+        self.options += [f"--channel={channel}" for channel in channels]
+        # With pip installed, mamba would run the empty python.
+        Path(env["HOME"], ".condarc").write_text("add_pip_as_python_dependency: false\n")
+        if name == "pixi":
+            (folder / "pixi.toml").write_text(
+                f'[workspace]\nchannels = {json.dumps(channels)}\nplatforms = ["linux-64"]\n'
+                + (f'[system-requirements]\ncuda = "{driver}"\n' if driver else "")
+            )
+
+    def attempt(self, *specs):
+        if self.name == "pixi":
+            command = [os.environ.get("PIXI_EXE") or shutil.which("pixi"), "add", *specs]
+        else:
+            verb = "install" if self.prefix.exists() else "create"
+            command = [self.name, verb, *self.options, *specs]
+        return subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True
+        )
+
+    def install(self, *specs):
+        """Returns `version build` of everything that is installed afterwards."""
+        result = self.attempt(*specs)
+        assert result.returncode == 0, result.stdout + result.stderr
+        files = (file.stem.rsplit("-", 2) for file in self.prefix.glob("conda-meta/*.json"))
+        return {name: f"{version} {build}" for name, version, build in files}
+
+
+@pytest.fixture(params=["conda", "mamba", "pixi"])
+def client(request, channels, tmp_path, new_user):
+    return lambda driver: Client(request.param, channels, tmp_path, new_user, driver)
+
+
+def assert_variant(installed, toolkit, minor):
+    assert installed["pytorch"].startswith(f"{minor}.0 {toolkit}_")
+    assert f" {toolkit}_pytorch{minor.replace('.', '')}_hnew_" in installed["apex"]
+    assert (toolkit == "cpu") == ("libapex" not in installed)
+    assert "apex-rocm" not in installed
 
 
 @pytest.mark.parametrize(
-    ("driver", "flavour"),
-    [(None, "cpu"), ("11.8", "cpu"), ("12.4", "cuda129"), ("12.9", "cuda129")],
+    ("driver", "specs", "toolkit", "minor"),
+    [
+        (None, [], "cpu", "2.13"),
+        ("11.8", [], "cpu", "2.13"),
+        ("12.1", [], "cuda129", "2.13"),
+        ("12.4", [], "cuda129", "2.13"),
+        ("13.0", [], "cuda130", "2.13"),
+        ("12.1", ["cuda-version=12.1"], "cuda120", "2.5"),
+        ("12.4", ["cuda-version=12.4"], "cuda120", "2.5"),
+        ("12.4", ["cudatoolkit=11.8"], "cuda118", "2.5"),
+    ],
 )
-def test_the_driver_decides_the_flavour(solve, driver, flavour):
-    chosen = solve(driver)
-    assert chosen["apex"] == chosen["pytorch"] == chosen.get("libapex", "cpu") == flavour
+def test_the_latest_build_that_fits_is_chosen(client, driver, specs, toolkit, minor):
+    assert_variant(client(driver).install("apex", *specs), toolkit, minor)
 
 
-def test_a_cpu_pytorch_gets_the_cpu_build_despite_a_driver(solve):
-    assert solve("12.9", "pytorch * cpu*")["apex"] == "cpu"
+@pytest.mark.parametrize(("toolkit", "minor"), [("cuda126", "2.7"), ("cpu", "2.10")])
+def test_an_installed_pytorch_stays_as_it_is(client, toolkit, minor):
+    environment = client("13.0")
+    before = environment.install(f"pytorch {minor}.* {toolkit}*")
+    # Unless told, mamba takes the best build of what is asked for, and updates the rest to fit.
+    after = environment.install("apex", *["--freeze-installed"] * (environment.name == "mamba"))
+    assert after["pytorch"] == before["pytorch"]
+    assert_variant(after, toolkit, minor)
 
 
-def test_the_cpu_build_is_refused_beside_a_cuda_pytorch(solve):
-    with pytest.raises(Unsolvable):
-        solve("12.9", "apex * cpu*", "pytorch * cuda*")
+@pytest.mark.parametrize(
+    "specs",
+    [["apex * cpu*", "pytorch * cuda*"], ["apex", "nvidia-apex"], ["apex", "apex-rocm"]],
+    ids=" + ".join,
+)
+def test_packages_that_do_not_belong_together_are_refused(client, specs):
+    environment = client("13.0")
+    result = environment.attempt(*specs)
+    assert result.returncode != 0
+    assert specs[1].split()[0] in result.stdout + result.stderr
+    assert not list(environment.prefix.glob("conda-meta/*.json"))
+
+
+def test_apex_rocm_brings_no_pytorch(client):
+    installed = client(None).install("apex-rocm")
+    assert " rocm63_pytorch29_hnew_" in installed["apex-rocm"]
+    assert not installed.keys() & {"apex", "pytorch", "libtorch", "libapex-torch"}
