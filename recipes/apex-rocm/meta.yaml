@@ -4,7 +4,7 @@
 {% set kernels_digest = environ.get("DIGEST_LIBAPEX", "local") %}
 {% set binding_digest = environ.get("DIGEST_LIBAPEX_TORCH_PIP", "local") %}
 {% set torch_tag = "pytorch" ~ pytorch | replace(".", "") %}
-{% set number = pytorch.split(".")[1] %}
+{% set number = (pytorch | default("0.0")).split(".")[1] %}
 
 package:
   name: apex-rocm
@@ -16,7 +16,7 @@ source:
   - { path: ../../LICENSE }
 
 build:
-  skip: true  # [toolkit[:4] != "rocm"]
+  skip: {{ toolkit[:4] != "rocm" }}
   noarch: python
   number: {{ number }}
   string: {{ toolkit }}_{{ torch_tag }}_h{{ digest }}_{{ number }}

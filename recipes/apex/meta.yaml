@@ -16,7 +16,7 @@ source:
   - { path: ../../LICENSE }
 
 build:
-  skip: true  # [toolkit[:4] == "rocm"]
+  skip: {{ toolkit[:4] == "rocm" }}
   noarch: python
   number: {{ number }}
   string: {{ toolkit }}_{{ torch_tag }}_h{{ digest }}_{{ number }}

@@ -12,7 +12,7 @@ source:
   - { path: ../../LICENSE }
 
 build:
-  skip: true  # [toolkit[:4] != "rocm"]
+  skip: {{ toolkit[:4] != "rocm" }}
   number: 0
   string: {{ torch_tag }}_h{{ digest }}_0
   binary_relocation: false

@@ -18,7 +18,9 @@ build:
   script_env:
     - CCACHE_DIR
   error_overlinking: true
-  missing_dso_whitelist: ["**/libomp.so", "**/libgomp.so*"]
+  missing_dso_whitelist:
+    - "**/libomp.so"
+    - "**/libgomp.so*"
 
 requirements:
   build:
@@ -28,7 +30,8 @@ requirements:
     - cmake >=3.27
     - ninja
   host:
-    - libtorch {{ pytorch }}.* cpu*
+    # boa first renders with no variant, and refuses the spec that this would leave.
+    - libtorch {{ pytorch | default("0") }}.* cpu*
     - _openmp_mutex
   run:
     - libgcc

@@ -14,7 +14,7 @@ source:
   - { path: ../../LICENSE }
 
 build:
-  skip: true  # [toolkit == "cpu"]
+  skip: {{ toolkit == "cpu" }}
   number: 0
   string: {{ toolkit }}_h{{ digest }}_0
   script_env:

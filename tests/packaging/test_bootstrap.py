@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from toy import CHECKOUT
+from apex_channel.network import PUBLIC_URL
+from loopback import serve_folder, write_channel
+from toy import CHECKOUT, Toy
 
 PIXI = CHECKOUT / "scripts" / "pixi"
 
@@ -28,6 +30,25 @@ def test_a_pixi_on_path_runs_in_the_checkout_with_the_arguments_intact(run, bare
     pixi.chmod(0o755)
     out = run(PIXI, "run", "a b", "*", env=env, cwd=tmp_path)
     assert out.splitlines() == [str(CHECKOUT), "run", "a b", "*"]
+
+
+def test_pixi_is_given_a_certificate_that_is_named_for_requests(run, bare_machine, tmp_path):
+    env = bare_machine()
+    env.pop("SSL_CERT_FILE", None)
+    pixi = Path(env["PATH"], "pixi")
+    pixi.write_text('#!/bin/sh\nprintf %s "$SSL_CERT_FILE"\n')
+    pixi.chmod(0o755)
+    (bundle := tmp_path / "my ca.pem").touch()
+    assert run(PIXI, env=env | {"REQUESTS_CA_BUNDLE": str(bundle)}) == str(bundle)
+
+
+def test_python_fetches_pixi_from_the_mirror_in_pixis_configuration(run, bare_machine, tmp_path):
+    env = bare_machine("python3")
+    write_channel(tmp_path / "site", "pixi", "0.60", "bin/pixi", "#!/bin/sh\necho mirrored\n")
+    with serve_folder(tmp_path / "site") as mirror:
+        config = f'[mirrors]\n"{PUBLIC_URL}" = ["http://{mirror.address}"]\n'
+        Toy(Path(env["HOME"])).write(".pixi/config.toml", config)
+        assert run(PIXI, env=env) == "mirrored\n"
 
 
 def test_with_no_installer_the_error_says_what_to_get(run, bare_machine):

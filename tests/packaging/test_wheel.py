@@ -4,26 +4,48 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 import apex_channel
-from toy import CHECKOUT, CPU, Toy
+from building import toy_in_both_forms
+from toy import CHECKOUT, CPU, GPU, Toy
+
+# Between them they use every recipe.
+VARIANTS = ["--only", GPU, "--only", "rocm63-pytorch2.8"]
 
 
-def test_the_wheel_carries_the_project_and_fetches_its_builder(run, bare_machine, tmp_path):
+@pytest.fixture
+def command(run, new_user, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", *tmp_path.glob("*.whl"), env=new_user)
+    return tmp_path / "venv/bin/apex-channel"
+
+
+def test_the_wheel_carries_the_project_and_fetches_its_builder(
+    run, command, bare_machine, tmp_path
+):
     env = bare_machine("cat")
-    run(tmp_path / "venv/bin/pip", "install", *tmp_path.glob("*.whl"), env=env)
-    command = tmp_path / "venv/bin/apex-channel"
     assert run(command, "--version", env=env) == f"apex-channel {apex_channel.__version__}\n"
 
     # A file name holds the digest of the build's inputs, so equal plans prove that every
     # recipe and source is in the wheel, byte for byte.
     empty = tmp_path / "empty"
     empty.mkdir()
-    plan = json.loads(run(command, "plan", "--json", env=env, cwd=empty))
-    assert {entry["id"]: entry for entry in plan} == Toy(CHECKOUT).plan()
+    plan = json.loads(run(command, "plan", "--json", *VARIANTS, env=env, cwd=empty))
+    assert {entry["id"]: entry for entry in plan} == Toy(CHECKOUT).plan(*VARIANTS)
     assert list(Path(env["HOME"]).glob(".local/share/apex-channel/*/bin/rattler-build"))
 
     toy = Toy.create(tmp_path / "toy")
     run(command, "build-all", "--only", CPU, env=env, cwd=toy.root)
     assert toy.results() == {CPU: "published"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("builder", ["conda-build", "boa"])
+def test_the_other_builders_are_fetched_without_pixi(run, command, new_user, tmp_path, builder):
+    env = new_user | {"PATH": "/usr/bin:/bin"}
+    toy = toy_in_both_forms(tmp_path / "toy")
+    run(command, "build-all", "--builder", builder, "--only", CPU, env=env, cwd=toy.root)
+    assert toy.results() == {CPU: "published"}
+    assert list(Path(env["HOME"]).glob(f".local/share/apex-channel/{builder}-*/bin/conda-build"))

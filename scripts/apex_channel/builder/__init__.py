@@ -14,6 +14,10 @@ from apex_channel.processes import run_logged
 from apex_channel.variants import Variant
 
 BUILDERS = ("rattler-build", "conda-build", "boa")
+ALWAYS_VERIFIES = (
+    ". It checks a channel's certificate even where checking is turned off. If a request failed, "
+    "name the certificate's authority in SSL_CERT_FILE."
+)
 
 
 class Builder:
@@ -63,9 +67,9 @@ class Builder:
         # The variant's driver and not this machine's, so that a CUDA PyTorch can be a host
         # requirement anywhere.
         driver = {"CONDA_OVERRIDE_CUDA": variant.cuda or ""}
-        status = run_logged(
-            command, log, scratch, {**variables, **self._network.variables(), **driver, **env}
-        )
+        status = run_logged(command, log, scratch, {**variables, **driver, **env})
         if status != 0:
-            raise BuildError(f"{self.name} ended with status {status}")
+            is_stricter = self._program is self._renderer and not self._network.verifies
+            hint = ALWAYS_VERIFIES if is_stricter else ""
+            raise BuildError(f"{self.name} ended with status {status}{hint}")
         return output

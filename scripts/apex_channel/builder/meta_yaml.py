@@ -48,6 +48,10 @@ class CondaBuild:
             if name.startswith("CONDA_OVERRIDE_")
             or not (name.startswith(FOREIGN_PREFIXES) or name in FOREIGN_OPTIONS)
         }
+        variables |= self._network.variables()
+        if not self._network.verifies:  # These would turn the check on again.
+            variables.pop("REQUESTS_CA_BUNDLE", None)
+            variables.pop("CURL_CA_BUNDLE", None)
         return command, variables | {
             "CONDARC": str(condarc),
             "PATH": os.pathsep.join([str(programs), *os.get_exec_path()]),

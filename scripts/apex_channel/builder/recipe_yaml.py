@@ -53,9 +53,7 @@ class RattlerBuild:
         command = self._command(config, output)
         command += [f"--config-file={settings}", f"--recipe={recipe / self.FORM}", "--test=skip"]
         command += [f"--channel={url}" for url in [*channels, self._network.channel]]
-        if not self._network.verifies:
-            command += [f"--allow-insecure-host={m.host}" for m in self._network.mirrors if m.host]
-        return command, self._variables()
+        return command, self._variables() | self._network.variables()
 
     def _command(self, config: Path, output: Path) -> Command:
         return [
