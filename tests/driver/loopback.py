@@ -96,13 +96,20 @@ class Guarded(BaseHTTPRequestHandler):
         pass
 
 
-def serve_folder(folder: Path, certificates: Path | None = None, login: str | None = None):
+def serve_folder(
+    folder: Path,
+    certificates: Path | None = None,
+    login: str | None = None,
+    token: str | None = None,
+):
     class Files(Guarded, SimpleHTTPRequestHandler):
         def __init__(self, *arguments):
             super().__init__(*arguments, directory=folder)
 
         def send_head(self):
             self.path = urlsplit(self.path).path  # A proxy passes on the whole URL.
+            if token and not self.path.startswith(f"/t/{token}/"):
+                return self.send_error(401)
             if self.admits("Authorization", "WWW-Authenticate", 401):
                 return super().send_head()
 

@@ -142,14 +142,16 @@ def test_checking_can_be_turned_off_except_in_rattler_build(user, site, authorit
 @pytest.mark.parametrize("builder", BUILDERS)
 @pytest.mark.parametrize("bundle", VARIABLES)
 def test_variables_and_a_token_serve_every_builder(user, site, authority, builder, bundle):
-    with serve_folder(site, authority.parent) as mirror, serve_proxy(mirror, LOGIN) as proxy:
+    with (
+        serve_folder(site, authority.parent, token=SECRET) as mirror,
+        serve_proxy(mirror, LOGIN) as proxy,
+    ):
         variables = {
             "CONDA_CHANNEL_ALIAS": f"https://{proxy.hidden}/t/{SECRET}",
             "HTTPS_PROXY": f"http://{LOGIN_IN_A_URL}@{proxy.address}",
             bundle: str(authority),
         }
         assert_builds_and_keeps_secrets(user, builder, **variables)
-    assert {path.split("/")[1] for path in mirror.requests} == {"t"}
 
 
 @pytest.mark.slow
