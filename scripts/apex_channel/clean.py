@@ -13,7 +13,7 @@ def clean(output: Output) -> int:
     """Returns the bytes freed. The channel, logs, report and records of passed tests stay."""
     if not output.root.exists():
         return _remove([memo_folder()])
-    if not output.work.is_dir():
+    if not output.is_used:
         raise InputError(
             f"build-all has not used {display(output.root)}, so nothing was removed. "
             "Give --output the folder that build-all was given."
@@ -21,7 +21,7 @@ def clean(output: Output) -> int:
     with locked(output.root):
         built = output.packages.glob("[0-9a-f]" * DIGEST_LENGTH)
         caches = [output.package_cache, output.compiler_cache, memo_folder()]
-        return _remove([*output.work.iterdir(), *built, *caches])
+        return _remove([output.work, *built, *caches])
 
 
 def _remove(folders: list[Path]) -> int:

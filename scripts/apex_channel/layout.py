@@ -84,6 +84,12 @@ class Output:
     def report(self) -> Path:
         return self.root / "report.json"
 
+    @property
+    def is_used(self) -> bool:
+        """Whether a run has claimed this folder."""
+        traces = (self.work, self.report, self.root / "logs")
+        return (self.root / ".lock").exists() and any(trace.exists() for trace in traces)
+
     def log(self, identifier: str) -> Path:
         return self.root / "logs" / f"{identifier}.log"
 

@@ -47,7 +47,7 @@ def test_too_little_disk_is_reported_before_the_work(tmp_path):
 
 def test_clean_removes_only_what_runs_left(toy):
     gone = ["packages/0123abcd/a", "package-cache/pkgs/a", "compiler-cache/a", ".work/killed/a"]
-    kept = ["apex-channel/noarch/a", "logs/a", "passed/a", "packages/mine/a", "notes"]
+    kept = ["apex-channel/noarch/a", "logs/a", "passed/a", "packages/mine/a", "notes", ".lock"]
     for name in gone + kept:
         toy.write(f"output/{name}", "text")
     assert "Freed" in toy.run("clean", XDG_CACHE_HOME=str(toy.root / "cache"))
