@@ -9,6 +9,7 @@ from typing import TypeVar
 from apex_channel.environments import Machine, with_cuda_driver
 from apex_channel.errors import InputError, UnavailableError, did_you_mean
 from apex_channel.files import display
+from apex_channel.processes import first_done
 from apex_channel.pythons import PYTHONS, spread
 from apex_channel.recipes import Build, builds_of, digest_variable, installed, spec_name
 from apex_channel.renders import Renderer
@@ -214,7 +215,8 @@ class Planner:
     def _map(self, function: Callable[..., T], items: Iterable[object]) -> list[T]:
         pool = ThreadPoolExecutor(self._jobs)
         try:
-            return list(pool.map(function, items))
+            futures = [pool.submit(function, item) for item in items]
+            return [first_done([future]).pop().result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -6,11 +6,14 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 GRACE_SECONDS = 5
+POLL_SECONDS = 0.1
 
 _lock = threading.Lock()
 _running: set["subprocess.Popen[bytes]"] = set()
@@ -38,6 +41,13 @@ def raise_on_signals() -> None:
             signal.signal(number, interrupt)
 
 
+def first_done(futures: Collection[Future[Any]]) -> set[Future[Any]]:
+    """Waits in short spells: a signal that lands on another thread does not wake the main one."""
+    while not (done := wait(futures, POLL_SECONDS, FIRST_COMPLETED).done):
+        pass
+    return done
+
+
 def run_logged(command: Sequence[str | Path], log: Path, cwd: Path, env: Mapping[str, str]) -> int:
     """Appends the command's output to `log`, and returns its exit status."""
     with log.open("a", encoding="utf-8") as file:
@@ -57,7 +67,7 @@ def run_logged(command: Sequence[str | Path], log: Path, cwd: Path, env: Mapping
         try:
             status = process.wait()
         finally:
-            _end_groups([process])
+            _end_sessions([process])
             with _lock:
                 _running.remove(process)
         _raise_if_ending()
@@ -69,7 +79,7 @@ def end_all() -> None:
     with _lock:
         _is_ending.set()
         leaders = list(_running)
-    _end_groups(leaders)
+    _end_sessions(leaders)
 
 
 def _raise_if_ending() -> None:
@@ -77,14 +87,25 @@ def _raise_if_ending() -> None:
         raise Interrupted(signal.SIGTERM)
 
 
-def _end_groups(leaders: list[subprocess.Popen[bytes]]) -> None:
+def _end_sessions(leaders: list[subprocess.Popen[bytes]]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
-    for leader in leaders:
-        with suppress(ProcessLookupError):
-            os.killpg(leader.pid, signal.SIGTERM)
+    _signal_sessions(leaders, signal.SIGTERM)
     for leader in leaders:
         with suppress(subprocess.TimeoutExpired):
             leader.wait(max(0, deadline - time.monotonic()))
-        with suppress(ProcessLookupError):
-            os.killpg(leader.pid, signal.SIGKILL)
+    _signal_sessions(leaders, signal.SIGKILL)
+    for leader in leaders:
         leader.wait()
+
+
+def _signal_sessions(leaders: list[subprocess.Popen[bytes]], number: int) -> None:
+    """Every process group in their sessions, since Ninja gives each compiler one of its own."""
+    sessions = {leader.pid for leader in leaders}
+    groups = set(sessions)
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            if os.getsid(pid) in sessions:
+                groups.add(os.getpgid(pid))
+    for group in groups:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)

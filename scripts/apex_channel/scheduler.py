@@ -1,11 +1,11 @@
 """Runs steps side by side, as far as their order, the jobs, the memory and the disk allow."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from apex_channel.disk import PackageCache
-from apex_channel.processes import GRACE_SECONDS, end_all
+from apex_channel.processes import GRACE_SECONDS, end_all, first_done
 from apex_channel.upstream import Downloads
 
 
@@ -33,7 +33,7 @@ class Scheduler:
         try:
             while waiting or self._running:
                 self._start_what_fits(waiting, pool)
-                for future in wait(self._running, return_when=FIRST_COMPLETED).done:
+                for future in first_done(self._running):
                     del self._running[future]
                     future.result()
         except BaseException:

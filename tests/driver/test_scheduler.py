@@ -3,6 +3,8 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -56,28 +58,42 @@ def test_jobs_are_shared_among_the_steps_that_are_ready(tmp_path):
     assert given_jobs == [2, 2, 4]
 
 
+# Each step hides a child in a process group of its own, and the signal misses the main thread.
 INTERRUPTED_RUN = """
-import os
+import os, signal, threading, time
 from pathlib import Path
 from apex_channel.disk import PackageCache
 from apex_channel.processes import raise_on_signals, run_logged
 from apex_channel.scheduler import Scheduler, Step
 
-script = f"echo $$ >>pids; [ $(wc -l <pids) = 3 ] && kill -INT {os.getpid()}; exec sleep 600"
-action = lambda _: run_logged(["sh", "-c", script], Path("log"), Path(), os.environ)
+def interrupt():
+    while len(Path("pids").read_text().split()) < 3:
+        time.sleep(0.01)
+    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+script = "set -m; sleep 200 & echo $! >>pids; wait"
+action = lambda _: run_logged(["bash", "-c", script], Path("log"), Path(), os.environ)
 raise_on_signals()
+Path("pids").touch()
+threading.Thread(target=interrupt).start()
 Scheduler(3, 9, PackageCache(Path(), False)).run([Step(action, 1) for _ in range(5)])
 """
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
 
 
 def test_an_interrupt_ends_every_running_step_and_starts_no_other(tmp_path):
     command = [sys.executable, "-c", INTERRUPTED_RUN]
     run = subprocess.run(
-        command, cwd=tmp_path, env=DRIVER_ENVIRONMENT, capture_output=True, timeout=120
+        command, cwd=tmp_path, env=DRIVER_ENVIRONMENT, capture_output=True, timeout=60
     )
     assert b"Interrupted" in run.stderr
     pids = (tmp_path / "pids").read_text().split()
-    assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False] * 3
+    assert [is_running(pid) for pid in pids] == [False] * 3
 
 
 VERSION_2 = {
