@@ -44,15 +44,18 @@ def toys(tmp_path_factory, tiny_mirror):
     return toys
 
 
+def meaning(specs):
+    """conda-build leaves out a bare "python" beside "python >=3.9", and rattler-build does not."""
+    specs = {re.sub(r"_h[0-9a-f]{8}", "", canonical(spec)) for spec in specs}
+    return specs - {spec.split()[0] for spec in specs if " " in spec}
+
+
 def essence(files):
     """What the builders must agree on. Digests differ, since the builder's name is in them."""
     index = json.loads(files["info/index.json"])
     return {
         **{key: index.get(key) for key in ("name", "version", "build_number", "subdir", "noarch")},
-        **{
-            key: {re.sub(r"_h[0-9a-f]{8}", "", canonical(spec)) for spec in index.get(key, [])}
-            for key in ("depends", "constrains")
-        },
+        **{key: meaning(index.get(key, [])) for key in ("depends", "constrains")},
         "files": sorted(entry["_path"] for entry in json.loads(files["info/paths.json"])["paths"]),
         "licenses": sorted(name for name in files if name.startswith("info/licenses/")),
     }
