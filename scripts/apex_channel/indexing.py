@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import zstandard
 from rattler import Platform
 from rattler.index import index_fs
 
@@ -14,7 +15,7 @@ from apex_channel.files import display, emptied, replacing
 
 INDEX = "repodata.json"
 # Clients prefer these to the plain index, so one left by another tool would hide ours.
-OTHER_FORMS = (f"{INDEX}.zst", f"{INDEX}.bz2", "repodata_shards.msgpack.zst")
+OTHER_FORMS = (f"{INDEX}.bz2", "repodata_shards.msgpack.zst")
 
 
 def update_indexes(channel: Path) -> None:
@@ -51,7 +52,10 @@ def _install(index: Path, folder: Path) -> None:
     content = json.loads(index.read_bytes())
     # Optional statistics, in a form that makes pixi 0.69 reject the whole index.
     content["info"].pop("repodata_revisions", None)
-    with replacing(folder / INDEX) as file:
-        file.write(json.dumps(content).encode())
+    plain = json.dumps(content).encode()
+    # Without the compressed form, mamba warns that it failed to load the channel.
+    for name, data in ((INDEX, plain), (f"{INDEX}.zst", zstandard.compress(plain))):
+        with replacing(folder / name) as file:
+            file.write(data)
     for name in OTHER_FORMS:
         (folder / name).unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import stat
 import tarfile
 
 import pytest
+import zstandard
 
 from apex_channel import channel as channel_module
 from apex_channel.channel import publish
@@ -97,8 +98,11 @@ def test_a_damaged_package_in_the_channel_is_named(channel, package):
 def test_no_stale_index_outlives_a_publication(channel, package):
     both = package("lib", "linux-64") | package("app", "noarch")
     publish(both, channel)
-    (channel / "noarch/repodata.json.zst").write_bytes(b"written by another tool")
+    for form in ("zst", "bz2"):
+        (channel / f"noarch/repodata.json.{form}").write_bytes(b"written by another tool")
     (channel / "noarch/app-1-0.tar.bz2").unlink()
     publish({}, channel)
     assert list(hashes(channel)) == ["linux-64/lib-1-0.tar.bz2"]
-    assert [path.name for path in (channel / "noarch").iterdir()] == ["repodata.json"]
+    plain, compressed = sorted((channel / "noarch").iterdir())
+    assert (plain.name, compressed.name) == ("repodata.json", "repodata.json.zst")
+    assert zstandard.decompress(compressed.read_bytes()) == plain.read_bytes()
