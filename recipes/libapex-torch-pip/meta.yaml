@@ -22,6 +22,7 @@ build:
 requirements:
   build:
     - libapex-torch =={{ version }} {{ torch_tag }}_h{{ binding_digest }}_*
+    - libtorch {{ pytorch | default("0") }}.* cpu*
   run:
     - __glibc >=2.17,<3.0.a0
     - _openmp_mutex >=4.5

@@ -25,6 +25,8 @@ build:
 requirements:
   build:
     - libapex-torch ==${{ version }} ${{ torch_tag }}_h${{ binding_digest }}_*
+    # Or the solver may fetch gigabytes of CUDA libtorch, which installs without a driver.
+    - libtorch ${{ pytorch }}.* cpu*
   run:
     - __glibc >=2.17,<3.0.a0
     - _openmp_mutex >=4.5
