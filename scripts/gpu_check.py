@@ -40,14 +40,14 @@ def run_quietly(*command: str | Path, folder: Path) -> None:
 
 
 def find_package() -> Path:
-    packages = sorted(CHANNEL.glob("*/libapex-[0-9]*.conda"))
-    if len(packages) != 1:
+    """Return the channel's latest libapex for its newest CUDA."""
+    packages = list(CHANNEL.glob("*/libapex-[0-9]*-cuda*.conda"))
+    if not packages:
         raise SetupError(
-            f"{CHANNEL} holds {len(packages)} libapex packages, and one is needed. Build it with "
+            f"{CHANNEL} holds no libapex for CUDA. Build one with "
             "`scripts/pixi run build-all --only 'cuda*'`, or name one with --libapex."
-            + "".join(f"\n  {package}" for package in packages)
         )
-    return packages[0]
+    return max(packages, key=lambda p: (re.findall(r"cuda\d+", p.name), p.stat().st_mtime))
 
 
 def take_libapex(source: Path, scratch: Path, target: Path) -> None:
@@ -164,7 +164,7 @@ def check_machine(steps: list[str]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)} (all)")
-    parser.add_argument("--libapex", type=Path, help="a .conda file (the one in the channel)")
+    parser.add_argument("--libapex", type=Path, help="a .conda file (the channel's newest)")
     parser.add_argument("--reports", type=Path, default=CHECKOUT / "output" / "gpu-check")
     options = parser.parse_args()
     steps, reports = options.steps or list(STEPS), options.reports.resolve()
