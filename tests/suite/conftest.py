@@ -21,6 +21,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # A broken import is the likeliest cause of any other failure, so it is reported first.
+    items.sort(key=lambda item: item.path.name != "test_imports.py")
     for item in items:
         if item.get_closest_marker("huge") and config.pluginmanager.hasplugin("xdist"):
             # With --dist=loadgroup these take turns, instead of competing for memory.
