@@ -58,19 +58,22 @@ constexpr int kMostHeld = Rule::kLists > 2 ? 8 : 16;
 template <class Rule>
 constexpr int kChunkOf = (kReduces<Rule> ? 4 : 1) * kMostHeld<Rule> * kThreads;
 
-template <class Rule>
+template <class Rule, bool kFixedDtypes>
 struct Batch {
+  static_assert(kChunkOf<Rule> <= UINT16_MAX);
+  static constexpr int kSlotBytes =
+      Rule::kLists * (kFixedDtypes ? 8 : 9) + 10 + (kReduces<Rule> ? 8 : 0);
   // Every toolkit and GPU takes 4 KiB of kernel arguments.
-  static constexpr int kCapacity =
-      (4096 - 64 - sizeof(Rule)) / (Rule::kLists * 9 + 16 + (kReduces<Rule> ? 8 : 0));
+  static constexpr int kCapacity = (4096 - 64 - sizeof(Rule)) / kSlotBytes;
 
   void* data[kCapacity][Rule::kLists];
-  int64_t size[kCapacity];
   int64_t first_partial[kReduces<Rule> ? kCapacity : 1];
-  int32_t first_block[kCapacity];
+  // The entry after the last slot's is the number of blocks.
+  int32_t first_block[kCapacity + 1];
   int32_t slot_in_lists[kCapacity];
   int32_t slots;
-  uint8_t dtype[kCapacity][Rule::kLists];
+  uint16_t in_last_chunk[kCapacity];
+  uint8_t dtype[kFixedDtypes ? 1 : kCapacity][Rule::kLists];
 
   APEX_DEVICE int slot_of(int block) const {
     int low = 0, high = slots;
@@ -156,22 +159,25 @@ struct Share {
 
 template <class Rule, class Types>
 __global__ void __launch_bounds__(kThreads)
-    apply_rule(const Batch<Rule> batch, const Rule rule, float* partials) {
+    apply_rule(const Batch<Rule, Types::kFixed> batch, const Rule rule, float* partials) {
   using A = typename Types::Arithmetic;
   constexpr int kChunk = kChunkOf<Rule>, kRound = Share<Rule, Types>::kRound;
   if (rule.skipped()) return;
 
   const int slot = batch.slot_of(blockIdx.x);
   const int64_t chunk = blockIdx.x - batch.first_block[slot];
-  const int count = min(batch.size[slot] - chunk * kChunk, int64_t(kChunk));
+  const int count =
+      blockIdx.x + 1 < batch.first_block[slot + 1] ? kChunk : batch.in_last_chunk[slot];
   ApexArray arrays[Rule::kLists];
   bool aligned = Types::kFixed;
 #pragma unroll
   for (int list = 0; list < Rule::kLists; ++list) {
-    arrays[list] = {batch.data[slot][list], batch.dtype[slot][list]};
+    arrays[list].data = batch.data[slot][list];
     if constexpr (Types::kFixed) {
       arrays[list].dtype = Types::of(list);
       aligned &= is_aligned(arrays[list].data, Types::kVector * size_of(Types::of(list)));
+    } else {
+      arrays[list].dtype = batch.dtype[slot][list];
     }
   }
 
@@ -210,7 +216,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Types, class Rule, class Wanted>
 void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule, float* partials,
                   Wanted wanted) {
-  Batch<Rule> batch;
+  Batch<Rule, Types::kFixed> batch;
   static_assert(sizeof(batch) + sizeof(rule) + sizeof(partials) <= 4096);
   batch.slots = 0;
   int64_t blocks = 0, chunks_so_far = 0;
@@ -227,13 +233,14 @@ void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule
     const int i = batch.slots++;
     for (int list = 0; list < Rule::kLists; ++list) {
       batch.data[i][list] = arrays[list].data;
-      batch.dtype[i][list] = arrays[list].dtype;
+      if constexpr (!Types::kFixed) batch.dtype[i][list] = arrays[list].dtype;
     }
-    batch.size[i] = lists.sizes[slot];
+    batch.in_last_chunk[i] = lists.sizes[slot] - (chunks - 1) * kChunkOf<Rule>;
     batch.first_block[i] = blocks;
     batch.slot_in_lists[i] = slot;
     if constexpr (kReduces<Rule>) batch.first_partial[i] = chunks_so_far - chunks;
     blocks += chunks;
+    batch.first_block[i + 1] = blocks;
   }
   flush();
 }
