@@ -40,8 +40,9 @@ def apex_spec(channel: Path, variant: str | None) -> str:
     builds = [path.name.split("-")[2] for path in channel.glob("noarch/apex-[0-9]*-*_pytorch*")]
     if not builds:
         raise InputError(
-            f"{display(channel)} holds no apex. Publish one with "
-            "`scripts/pixi run build-all --only auto`, or name another folder with --channel."
+            f"{display(channel)} holds no apex. Publish one with a PyTorch that has a torchvision, "
+            "as by `scripts/pixi run build-all --only cpu-pytorch2.10`, or name another folder "
+            "with --channel."
         )
     if variant is None:
         return "apex"
