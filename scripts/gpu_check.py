@@ -199,7 +199,7 @@ def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
     sanitizer += ["--report-api-errors=no"]
     # Without PyTorch's cache each tensor is an allocation, whose bounds memcheck knows. Graphs
     # cannot be captured then.
-    environment = {**threads, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = {**threads, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "APEX_SANITIZER": step}
     chosen = ["-m", "gpu and not huge and not graph"]
     chosen += [] if step == "memcheck" else ["-k", WITHOUT_PRODUCTS]
     return sanitizer + pytest_command("apex/tests", *chosen), environment

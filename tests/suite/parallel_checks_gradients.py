@@ -20,6 +20,8 @@ from apex.parallel import DistributedDataParallel as DDP
 from apex.parallel import Reducer
 from apex.parallel.distributed import flat_dist_call
 
+from .support import KEEPS_FRAMES
+
 
 class Layers(nn.ModuleList):
     """Runs the layers that `path` names, in its order. A negative one is checkpointed."""
@@ -264,8 +266,8 @@ def check_copies_are_independent_and_a_dropped_wrapper_lets_go(device, rank, siz
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         follow(clone, device, size, FULL, FULL)
     assert module[0].weight.grad is None
-    if device != "cpu":
-        return  # compute-sanitizer keeps the frames that launch a kernel, and so the wrapper
+    if KEEPS_FRAMES:
+        return
     del model
     gc.collect()
     with mock.patch.object(dist, "all_reduce") as spy:

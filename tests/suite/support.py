@@ -1,6 +1,7 @@
 """Random inputs and comparisons."""
 
 import contextlib
+import os
 import warnings
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 LAYOUTS = ["contiguous", "misaligned", "transposed", "gaps"]
+# compute-sanitizer keeps the frames of Python that launch a kernel, and all that they refer to.
+KEEPS_FRAMES = "APEX_SANITIZER" in os.environ
 
 
 def short(value):

@@ -19,7 +19,7 @@ from apex.contrib.clip_grad import clip_grad_norm_
 from apex.mlp import MLP
 from apex.normalization.fused_layer_norm import fused_layer_norm
 
-from .support import new_flag, random
+from .support import KEEPS_FRAMES, new_flag, random
 
 DECLINED = object()
 
@@ -106,13 +106,13 @@ def test_errors_keep_their_type(device):
         fused_layer_norm(x, 5)
 
 
-# Not on a GPU: compute-sanitizer keeps the frames of Python that launch a kernel.
-def test_a_step_holds_on_to_nothing():
-    x = random(4)
+@pytest.mark.skipif(KEEPS_FRAMES, reason="not run: compute-sanitizer holds on to frames")
+def test_a_step_holds_on_to_nothing(device):
+    x = random(4, device=device)
     optimizer = optimizers.FusedAdam([x])
 
     def step():
-        x.grad = random(4)
+        x.grad = random(4, device=device)
         clip_grad_norm_([x], 1)
         optimizer.step()
         return sys.getrefcount(x), sys.getrefcount(optimizer.state[x])
