@@ -58,28 +58,13 @@ def standard_cases() -> list[Case]:
 
 def sweep_cases() -> list[Case]:
     """Return other widths and dtypes with about 2^26 elements each, and then with few rows."""
-    widths = [
-        64,
-        65,
-        320,
-        1001,
-        1024,
-        1280,
-        2048,
-        3072,
-        4097,
-        5120,
-        8192,
-        12288,
-        32768,
-        50257,
-        65536,
-    ]
+    whole = 64, 320, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 20480, 32768, 65536
+    odd = 65, 129, 257, 513, 1001, 1025, 4097, 8193, 16385, 50257
     many = [
         norm_case(False, backward, 2**26 // cols, cols, dtype=dtype, compiled=False)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for backward in (False, True)
-        for cols in widths
+        for cols in sorted(whole + odd)
     ]
     few = [
         norm_case(False, backward, rows, cols, compiled=False)

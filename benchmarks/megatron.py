@@ -131,5 +131,5 @@ def sweep_cases() -> list[Case]:
             2 * (2**26 // cols) * cols * dtype.itemsize,
         )
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
-        for cols in (64, 197, 512, 1001, 4097, 8192, 32768, 65536)
+        for cols in (64, 197, 512, 1001, 4097, 8192, 32768, 50257, 65536)
     ]

@@ -7,22 +7,18 @@
 // each walks down the rows, keeps its share of dweight and dbias in registers, and leaves that
 // for a last, small kernel to add up. Rows too long for a block's registers are cut into tiles of
 // columns. The blocks of a cluster take one each; failing that, the row's two means come from a
-// kernel that runs first.
-#include <cfloat>
-#include <cmath>
-
-#include "apex/norm.h"
-#include "reduce.cuh"
-#include "rows.cuh"
+// kernel that runs first. Small batches and short odd rows have their own ways, in the headers.
+#include "cluster.cuh"
+#include "norm_few_rows.cuh"
+#include "norm_shares.cuh"
+#include "norm_staged_backward.cuh"
+#include "norm_terms.cuh"
 
 namespace apex {
 namespace {
 
 // A block has kThreads, unless one row needs more.
 constexpr int kThreads = 256, kMostThreads = 512;
-
-APEX_DEVICE float divide(float a, float b) { return __fdividef(a, b); }
-APEX_DEVICE double divide(double a, double b) { return a / b; }
 
 // A thread's part of one tile of one row.
 template <class Access, int kPacks>
@@ -75,11 +71,8 @@ struct RowPart {
       if (gradients.from_output) {
         A bias[kWidth];
         read_or<Access>(norm.bias, start, cols, p, A(0), bias);
-        const A least = norm.weight.data ? std::fmax(A(norm.eps), A(FLT_MIN)) : A(1);
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j) {
-          n[j] = divide(n[j] - bias[j], std::copysign(std::fmax(std::fabs(g[j]), least), g[j]));
-        }
+        for (int j = 0; j < kWidth; ++j) n[j] = undo_affine(norm, n[j], g[j], bias[j]);
       } else {
 #pragma unroll
         for (A& value : n) value = (value - mean) * invvar;
@@ -132,44 +125,24 @@ APEX_DEVICE void prefetch_tile(ApexArray array, int64_t offset, int cols) {
   }
 }
 
-// Adds up the shares that the block's rows hold of each column, into out[0 .. cols).
-template <class Access, int kPacks, class A>
-APEX_DEVICE void write_shares(const A (&shares)[kPacks][Access::kWidth], int cols, A* buffer,
-                              A* out) {
-  const int run = blockDim.x * Access::kWidth, threads = blockDim.x * blockDim.y;
-#pragma unroll
-  for (int p = 0; p < kPacks; ++p) {
-    __syncthreads();
-#pragma unroll
-    for (int j = 0; j < Access::kWidth; ++j) {
-      buffer[threadIdx.y * run + Access::column(0, j)] = shares[p][j];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < min(run, cols - p * run);
-         i += threads) {
-      A sum = 0;
-#pragma unroll 1
-      for (int y = 0; y < blockDim.y; ++y) sum += buffer[y * run + i];
-      out[p * run + i] = sum;
-    }
-  }
-}
-
-// blockIdx.x is the tile. `shares` is [gradient][gridDim.y][cols], dweight first.
+// blockIdx.x is the tile. Blocks past the `walkers` sum columns instead, and leave no shares.
 template <class Access, int kPacks, class A = typename Access::Arithmetic>
 __global__ void __launch_bounds__(kMostThreads)
     norm_backward(const ApexNorm norm, const ApexNormGradients gradients, const A* row_sums,
-                  A* shares, bool prefetches) {
+                  A* shares, int walkers, bool prefetches) {
   constexpr int kWidth = Access::kWidth;
   const int64_t tile = blockDim.x * kPacks * kWidth, start = blockIdx.x * tile;
-  const int cols = min(norm.cols - start, tile), stride = gridDim.y * blockDim.y;
+  const int cols = min(norm.cols - start, tile), stride = walkers * blockDim.y;
   A dweight[kPacks][kWidth] = {}, dbias[kPacks][kWidth] = {};
   ClusterSum<A, 2> cluster_sum;
   __shared__ union {
     typename Access::Pack weights[kPacks * kMostThreads];
     A shares[kMostThreads * kWidth];
   } buffer;
+  if constexpr (Access::kVectors) {
+    if (blockIdx.y >= walkers)
+      return sum_columns<Access>(norm, gradients, blockIdx.y - walkers, buffer.shares);
+  }
   if (norm.weight.data && threadIdx.y == 0) {
     each_pack<Access, kPacks>(cols, [&](int p) {
       buffer.weights[p * blockDim.x + threadIdx.x] = read_pack<Access>(norm.weight, start, cols, p);
@@ -215,34 +188,13 @@ __global__ void __launch_bounds__(kMostThreads)
     });
   }
 
+  if (!shares) return;
   const int64_t own = blockIdx.y * norm.cols + start;
   if (gradients.dweight.data) {
     write_shares<Access>(dweight, cols, buffer.shares, shares + own);
     shares += gridDim.y * norm.cols;
   }
   if (gradients.dbias.data) write_shares<Access>(dbias, cols, buffer.shares, shares + own);
-}
-
-constexpr int kSumColumns = 32, kSumRows = 16;
-
-// Adds up `count` rows of shares. blockIdx.y chooses the gradient.
-template <class A>
-__global__ void sum_shares(const A* shares, int count, int64_t cols, ApexArray first,
-                           ApexArray second) {
-  __shared__ A buffer[kSumRows][kSumColumns];
-  const int64_t column = int64_t(blockIdx.x) * kSumColumns + threadIdx.x;
-  shares += int64_t(blockIdx.y) * count * cols + column;
-  A sum = 0;
-  if (column < cols) {
-#pragma unroll 8
-    for (int i = threadIdx.y; i < count; i += kSumRows) sum += shares[i * cols];
-  }
-  buffer[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= cols) return;
-  for (int y = 1; y < kSumRows; ++y) sum += buffer[y][threadIdx.x];
-  const ApexArray out = blockIdx.y ? second : first;
-  store(out.data, out.dtype, column, sum);
 }
 
 template <class Access, int kPacks>
@@ -253,35 +205,37 @@ void launch_tiles(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients&
   const int64_t lanes =
       std::max<int64_t>(ceil_div(norm.cols, Access::kWidth * kPacks), Access::kLeastLanes);
   const bool fits = lanes <= kMostThreads || fits_cluster(gpu, kernel, lanes, kMostThreads);
-  // A power of two divides a GPU's groups of multiprocessors best.
-  int cluster = 1;
-  while (fits && cluster * kMostThreads < lanes) cluster *= 2;
-  const dim3 block = row_block(gpu, fits ? ceil_div(lanes, cluster) : kThreads, kThreads);
+  const int cluster = fits && lanes > kMostThreads ? cluster_for(gpu, kernel, lanes, kThreads) : 1;
+  const dim3 block = cluster > 1 ? cluster_block(gpu, lanes, cluster)
+                                 : row_block(gpu, fits ? lanes : kThreads, kThreads);
   const int64_t tiles = fits ? cluster : ceil_div(lanes, block.x);
   const int64_t resident = gpu.resident_blocks(kernel, block, cluster);
   const int walkers = std::clamp<int64_t>(resident / tiles, 1, ceil_div(norm.rows, block.y));
   // Beyond this much in flight on a multiprocessor, the loads fill the bus on their own, and
   // prefetching only slows them. Threads that all wait at one barrier need more.
   const int multiprocessors = gpu.multiprocessors();
-  const int64_t enough = (resident > multiprocessors ? 44 : 56) * 1024 * multiprocessors;
+  const int64_t enough =
+      (resident > multiprocessors && cluster == 1 ? 44 : 56) * 1024 * multiprocessors;
   const int64_t in_flight = walkers * block.y * norm.cols *
                             (size_of(gradients.dy.dtype) + size_of(gradients.saved.dtype));
-  const bool prefetches = cluster > 1 || in_flight <= enough;
+  // In a cluster, a pack of 8 takes long enough that the bus would idle in any case.
+  const bool prefetches = in_flight <= enough || (cluster > 1 && Access::kWidth == 8);
 
-  const int wanted = bool(gradients.dweight.data) + bool(gradients.dbias.data);
-  const int64_t share_count = wanted * walkers * norm.cols;
+  const int64_t summers = norm.cols / Access::kWidth;
+  if (Access::kVectors && tiles == 1 && has_few_rows(norm, gradients, summers, resident, block)) {
+    return gpu.launch(kernel, dim3(1, walkers + summers), block, norm, gradients, nullptr, nullptr,
+                      walkers, prefetches);
+  }
+
+  const int64_t share_count = count_wanted(gradients) * walkers * norm.cols;
   if (!reserve(workspace, (share_count + (fits ? 0 : 2 * norm.rows)) * sizeof(A))) return;
   A* shares = static_cast<A*>(workspace->data);
   A* row_sums = fits ? nullptr : shares + share_count;
 
   if (row_sums) gpu.launch(sum_rows<Access>, norm.rows, kMostThreads, norm, gradients, row_sums);
   gpu.launch(kernel, {dim3(tiles, walkers), cluster}, block, norm, gradients, row_sums, shares,
-             prefetches);
-  if (wanted) {
-    gpu.launch(sum_shares<A>, dim3(ceil_div(norm.cols, kSumColumns), wanted),
-               dim3(kSumColumns, kSumRows), shares, walkers, norm.cols,
-               gradients.dweight.data ? gradients.dweight : gradients.dbias, gradients.dbias);
-  }
+             walkers, prefetches);
+  launch_sum(gpu, norm, gradients, shares, walkers);
 }
 
 // Of 3 and 4 packs a thread, chooses the count that leaves the fewest registers idle.
@@ -329,6 +283,7 @@ using namespace apex;
 int32_t apex_norm_backward(ApexQueue queue, const ApexNorm* norm,
                            const ApexNormGradients* gradients, ApexWorkspace* workspace) {
   return entry_point(queue, [&](const Gpu& gpu) {
+    if (staged::try_backward(gpu, *norm, *gradients, workspace)) return;
     with_access(
         norm->cols, {gradients->dy, gradients->saved, gradients->dx, norm->weight, norm->bias},
         [&](auto access) { launch_backward<decltype(access)>(gpu, *norm, *gradients, workspace); });

@@ -3,12 +3,14 @@
 // A row is read once and stays in registers for three passes: the mean, the variance about that
 // mean, and the output. The blocks of a cluster share a long row. Where that is not enough, or the
 // GPU has no clusters, the row is read again in each pass. The launch shape depends on the width
-// alone, so a row's result does not depend on its batch.
+// alone, so a row's result does not depend on its batch. Short odd rows and long rows have kernels
+// of their own, in the headers.
 #include <stdexcept>
 
-#include "apex/norm.h"
-#include "reduce.cuh"
-#include "rows.cuh"
+#include "cluster.cuh"
+#include "norm_staged_forward.cuh"
+#include "norm_terms.cuh"
+#include "norm_wide_forward.cuh"
 
 namespace apex {
 namespace {
@@ -17,9 +19,6 @@ constexpr int kMostLanes = 1024;
 
 template <class Access>
 constexpr int kMostPacks = Access::kVectors ? 8 : 4;
-
-APEX_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
-APEX_DEVICE double inverse_sqrt(double value) { return rsqrt(value); }
 
 template <class Access, int kPacks, bool kFits>
 __global__ void __launch_bounds__(kMostLanes)
@@ -43,14 +42,7 @@ __global__ void __launch_bounds__(kMostLanes)
   // Adds up term(values, start, cols, p) over this thread's packs.
   const auto pass = [&](auto term) {
     const auto over_held = [&](int64_t start, int cols) {
-      A sum = 0;
-      held.compact();
-      each_pack<Access, kPacks>(cols, [&](int p) {
-        A values[kWidth];
-        Access::unpack(held.packs[p], values);
-        sum += term(values, start, cols, p);
-      });
-      return sum;
+      return held.sum(cols, [&](auto& values, int p) { return term(values, start, cols, p); });
     };
     if constexpr (kFits) {
       return over_held(own_start, own_cols);
@@ -68,29 +60,16 @@ __global__ void __launch_bounds__(kMostLanes)
 
   A mean = 0;
   if (!norm.rms) {
-    const A total = row_sum(pass([](A(&values)[kWidth], int64_t, int, int) {
-      A sum = 0;
-#pragma unroll
-      for (A value : values) sum += value;
-      return sum;
-    }));
+    const A total =
+        row_sum(pass([](A(&values)[kWidth], int64_t, int, int) { return sum_of(values); }));
     mean = total / A(norm.cols);
   }
 
   const A squares = row_sum(pass([&](A(&values)[kWidth], int64_t, int cols, int p) {
-#pragma unroll
-    for (A& value : values) value -= mean;
-    clear_outside<Access>(cols, p, values);
-    A sum = 0;
-#pragma unroll
-    for (A value : values) sum += value * value;
-    return sum;
+    return sum_of_squares<Access>(values, mean, cols, p);
   }));
   const A invvar = inverse_sqrt(squares / A(norm.cols) + A(norm.eps));
-  if (threadIdx.x == 0 && own_start == 0 && length && norm.invvar) {
-    if (!norm.rms) static_cast<A*>(norm.mean)[row] = mean;
-    static_cast<A*>(norm.invvar)[row] = invvar;
-  }
+  if (threadIdx.x == 0 && own_start == 0 && length) keep_statistics(norm, row, mean, invvar);
 
   pass([&](A(&values)[kWidth], int64_t start, int cols, int p) {
     A weight[kWidth], bias[kWidth];
@@ -105,6 +84,9 @@ __global__ void __launch_bounds__(kMostLanes)
 
 template <class Access>
 void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray y) {
+  if constexpr (std::is_same_v<typename Access::Arithmetic, float>) {
+    if (wide::try_forward<Access>(gpu, norm, x, y)) return;
+  }
   const int64_t packs = ceil_div(norm.cols, Access::kWidth);
   const auto launch = [&](auto kernel, int lanes, int cluster = 1) {
     const dim3 block = row_block(gpu, ceil_div(lanes, cluster), 128);
@@ -133,6 +115,7 @@ using namespace apex;
 
 int32_t apex_norm_forward(ApexQueue queue, const ApexNorm* norm, ApexArray x, ApexArray y) {
   return entry_point(queue, [&](const Gpu& gpu) {
+    if (staged::try_forward(gpu, *norm, x, y)) return;
     with_access(norm->cols, {x, y, norm->weight, norm->bias},
                 [&](auto access) { launch_forward<decltype(access)>(gpu, *norm, x, y); });
   });

@@ -54,45 +54,4 @@ class LaneSum {
   int turn_ = 0;
 };
 
-// LaneSum over all the blocks of a cluster. If they are several, blockDim.y is 1. A kernel that is
-// never launched in clusters saves registers by saying so.
-template <class A, int kCount = 1, bool kClusters = true>
-class ClusterSum {
- public:
-  APEX_DEVICE static int blocks() { return kClusters ? cluster_size() : 1; }
-
-  APEX_DEVICE void operator()(A (&values)[kCount]) {
-    lane_sum_(values);
-    if (blocks() == 1) return;
-    __shared__ A buffers[2][kCount];
-    A* buffer = buffers[turn_ ^= 1];
-    if (threadIdx.x == 0) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) buffer[i] = values[i];
-    }
-    cluster_barrier();
-    const int rank = threadIdx.x % kLargestCluster;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = rank < blocks() ? in_block(buffer, rank)[i] : A(0);
-    }
-    LaneSum<A, kCount>::within_wave(values, kLargestCluster);
-  }
-
-  APEX_DEVICE A operator()(A value) {
-    A values[1] = {value};
-    (*this)(values);
-    return values[0];
-  }
-
-  // No block may end while another can still read its sums.
-  APEX_DEVICE ~ClusterSum() {
-    if (blocks() > 1) cluster_meeting();
-  }
-
- private:
-  LaneSum<A, kCount> lane_sum_;
-  int turn_ = 0;
-};
-
 }  // namespace apex

@@ -67,6 +67,18 @@ struct Held {
 #pragma unroll
     for (auto& pack : packs) Access::compact(pack);
   }
+
+  // Adds up term(values, p) over the packs within the row.
+  template <class Term>
+  APEX_DEVICE auto sum(int cols, Term term) {
+    typename Access::Arithmetic total = 0, values[Access::kWidth];
+    compact();
+    each_pack<Access, kPacks>(cols, [&](int p) {
+      Access::unpack(packs[p], values);
+      total += term(values, p);
+    });
+    return total;
+  }
 };
 
 // The fewest lanes from `wanted` up that LaneSum takes.
@@ -81,12 +93,6 @@ inline int round_lanes(const Gpu& gpu, int wanted) {
 inline dim3 row_block(const Gpu& gpu, int wanted_lanes, int threads) {
   const int lanes = round_lanes(gpu, wanted_lanes);
   return dim3(lanes, std::max(threads / lanes, 1));
-}
-
-// Whether this GPU runs the kernel in clusters, and one of those can give a row its lanes.
-template <class Kernel>
-bool fits_cluster(const Gpu& gpu, Kernel kernel, int64_t lanes, int lanes_a_block) {
-  return lanes <= kLargestCluster * lanes_a_block && gpu.runs_in_clusters(kernel);
 }
 
 }  // namespace apex

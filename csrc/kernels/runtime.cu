@@ -17,6 +17,10 @@ namespace {
 
 thread_local std::string last_error;
 
+// Every GPU gives a block the first without being asked. A kernel that has dynamic shared memory
+// declares at most the second beside it.
+constexpr int kPlainShared = 48 * 1024, kDeclaredShared = 4 * 1024;
+
 }  // namespace
 
 Gpu::Gpu(ApexQueue queue) : queue_(queue) { check(APEX_RUNTIME(SetDevice)(queue.device)); }
@@ -25,22 +29,36 @@ int Gpu::multiprocessors() const { return attribute(kMultiprocessors); }
 
 int Gpu::wave() const { return attribute(kWaveWidth); }
 
-int Gpu::resident_blocks(const void* kernel, dim3 block, int cluster) const {
+int Gpu::most_shared_bytes() const {
+  return std::max(attribute(kMostShared), kPlainShared) - kDeclaredShared;
+}
+
+int Gpu::resident_blocks(const void* kernel, const Grid& grid, dim3 block) const {
   // Asking takes as long as a launch.
-  thread_local std::map<std::tuple<int, const void*, int, int>, int> answers;
+  thread_local std::map<std::tuple<int, const void*, int, int, int>, int> answers;
   const int threads = block.x * block.y;
-  int& blocks = answers[{queue_.device, kernel, threads, cluster}];
+  int& blocks = answers[{queue_.device, kernel, threads, grid.cluster, grid.shared_bytes}];
   if (blocks) return blocks;
-  if (cluster > 1) return blocks = std::max(resident_in_clusters(kernel, block, cluster), cluster);
+  allow_shared(kernel, grid);
+  if (grid.cluster > 1)
+    return blocks = std::max(resident_in_clusters(kernel, grid, block), grid.cluster);
   int each = 0;
-  check(APEX_RUNTIME(OccupancyMaxActiveBlocksPerMultiprocessor)(&each, kernel, threads, 0));
+  check(APEX_RUNTIME(OccupancyMaxActiveBlocksPerMultiprocessor)(&each, kernel, threads,
+                                                                grid.shared_bytes));
   return blocks = std::max(each, 1) * multiprocessors();
 }
 
 void Gpu::launch(const void* kernel, const Grid& grid, dim3 block, void** arguments) const {
+  allow_shared(kernel, grid);
   if (grid.cluster > 1) return launch_clusters(kernel, grid, block, arguments);
-  check(APEX_RUNTIME(LaunchKernel)(kernel, grid.blocks, block, arguments, 0,
+  check(APEX_RUNTIME(LaunchKernel)(kernel, grid.blocks, block, arguments, grid.shared_bytes,
                                    APEX_RUNTIME(Stream_t)(queue_.stream)));
+}
+
+void Gpu::allow_shared(const void* kernel, const Grid& grid) const {
+  if (grid.shared_bytes <= kPlainShared - kDeclaredShared) return;
+  check(APEX_RUNTIME(FuncSetAttribute)(
+      kernel, APEX_RUNTIME(FuncAttributeMaxDynamicSharedMemorySize), most_shared_bytes()));
 }
 
 int Gpu::attribute(Attribute which) const {

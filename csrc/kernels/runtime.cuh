@@ -16,13 +16,15 @@ using Status = APEX_RUNTIME(Error_t);
 // The cause of a failure and its remedy. Each toolkit has its own, in platform/.
 std::string describe_failure(Status status, int device);
 
-// Each `cluster` blocks that are neighbours in x run together.
+// Each `cluster` blocks that are neighbours in x run together. `shared_bytes` is the size of a
+// block's dynamic_shared().
 struct Grid {
   dim3 blocks;
-  int cluster;
+  int cluster, shared_bytes;
 
   template <class Blocks>
-  Grid(Blocks blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+  Grid(Blocks blocks, int cluster = 1, int shared_bytes = 0)
+      : blocks(blocks), cluster(cluster), shared_bytes(shared_bytes) {}
 };
 
 // The device and stream of one call. Its methods throw a message fit for the user.
@@ -32,11 +34,15 @@ class Gpu {
 
   int multiprocessors() const;
   int wave() const;
+  // The most that a Grid may ask for.
+  int most_shared_bytes() const;
 
   // How many blocks of this size the whole device runs at once.
   template <class... Parameters>
-  int resident_blocks(void (*kernel)(Parameters...), dim3 block, int cluster = 1) const {
-    return resident_blocks(reinterpret_cast<const void*>(kernel), block, cluster);
+  int resident_blocks(void (*kernel)(Parameters...), dim3 block, int cluster = 1,
+                      int shared_bytes = 0) const {
+    return resident_blocks(reinterpret_cast<const void*>(kernel),
+                           Grid(cluster, cluster, shared_bytes), block);
   }
 
   template <class... Parameters>
@@ -52,10 +58,11 @@ class Gpu {
   }
 
  private:
-  int resident_blocks(const void* kernel, dim3 block, int cluster) const;
+  int resident_blocks(const void* kernel, const Grid& grid, dim3 block) const;
   void launch(const void* kernel, const Grid& grid, dim3 block, void** arguments) const;
   bool runs_in_clusters(const void* kernel) const;
-  int resident_in_clusters(const void* kernel, dim3 block, int cluster) const;
+  int resident_in_clusters(const void* kernel, const Grid& grid, dim3 block) const;
+  void allow_shared(const void* kernel, const Grid& grid) const;
   void launch_clusters(const void* kernel, const Grid& grid, dim3 block, void** arguments) const;
   int attribute(Attribute which) const;
   void check(Status status) const;

@@ -1,8 +1,10 @@
 // y = softmax(scale x) over each row, and dx = scale y (dy - sum(dy y)).
 //
-// A row of whole vectors that fits a block is read once and held in registers. Any other is walked
-// twice, the second time mostly from the cache. A causal row is not read past its diagonal.
+// A row of whole vectors that fits a block or a cluster is read once and held in registers. Any
+// other is walked twice, the second time partly from the cache. A causal row is not read past its
+// diagonal.
 #include "apex/softmax.h"
+#include "cluster.cuh"
 #include "exponentials.cuh"
 
 namespace apex {
@@ -17,7 +19,7 @@ struct SoftmaxRow {
   const uint8_t* mask = nullptr;
 
   APEX_DEVICE explicit SoftmaxRow(const ApexSoftmax& args) {
-    const int64_t row = row_of_thread();
+    const int64_t row = int64_t(cluster_index()) * blockDim.y + threadIdx.y;
     offset = row * args.cols;
     cols = row < args.rows ? args.cols : 0;
     covered = args.causal && cols ? row % cols + 1 : cols;
@@ -31,7 +33,7 @@ struct SoftmaxRow {
 
 template <class Run>
 APEX_DEVICE int held_column(int p) {
-  return (p * blockDim.x + threadIdx.x) * Run::kCount;
+  return ((cluster_rank() * kHeld + p) * blockDim.x + threadIdx.x) * Run::kCount;
 }
 
 template <class Run>
@@ -52,6 +54,7 @@ __global__ void __launch_bounds__(kForwardLanes)
     runs[p] = Run::at(x, row.offset + column);
     if (row.mask) masks[p] = *reinterpret_cast<const MaskBytes*>(row.mask + column);
   }
+  ClusterGather<float, 3> gather;
 
   // Runs past the diagonal cost nothing but their store.
   float scores[kHeld][kCount], largest = -FLT_MAX;
@@ -85,7 +88,23 @@ __global__ void __launch_bounds__(kForwardLanes)
   }
   LaneSum<float, 2>()(sums);
 
-  const float factor = sums[1] ? 1 / sums[0] : 0;
+  // Each block has measured its scores against its own largest.
+  float share = 1;
+  if (gather.blocks() > 1) {
+    float sent[] = {largest, sums[0], sums[1]};
+    gather(sent);
+    float overall = gather.sender() < gather.blocks() ? sent[0] : sent[0] = -FLT_MAX;
+#pragma unroll
+    for (int mask = 1; mask < kLargestCluster; mask *= 2) {
+      overall = fmaxf(overall, exchange(overall, mask));
+    }
+    sums[0] = sent[1] * __expf(sent[0] - overall);
+    sums[1] = sent[2];
+    gather.add_up(sums);
+    share = __expf(largest - overall);
+  }
+
+  const float factor = sums[1] ? share / sums[0] : 0;
 #pragma unroll
   for (int p = 0; p < kHeld; ++p) {
     const int column = held_column<Run>(p);
@@ -115,6 +134,7 @@ __global__ void __launch_bounds__(kBackwardLanes)
     slopes[p] = Run::at(dy, row.offset + column);
     results[p] = Run::at(y, row.offset + column);
   }
+  ClusterSum<float> row_sum;
   float slope[kCount], result[kCount], dot = 0;
 #pragma unroll
   for (int p = 0; p < kHeld; ++p) {
@@ -130,7 +150,7 @@ __global__ void __launch_bounds__(kBackwardLanes)
       forget_derived(results[p].packed.words[i]);
     }
   }
-  dot = LaneSum<float>()(dot);
+  dot = row_sum(dot);
 #pragma unroll
   for (int p = 0; p < kHeld; ++p) {
     const int column = held_column<Run>(p);
@@ -161,19 +181,22 @@ __global__ void __launch_bounds__(kMostWalkers)
   // One loop for both passes halves the code.
 #pragma unroll 1
   for (int writes = 0; writes < 2; ++writes) {
-    walk_row<Run>({x}, row.offset, row.covered, [&](auto run, int64_t column, auto& values) {
-      auto& scores = values[0];
+    walk_row<Run>(
+        {x}, row.offset, row.covered,
+        [&](auto run, int64_t column, auto& values) {
+          auto& scores = values[0];
 #pragma unroll
-      for (int j = 0; j < run.kCount; ++j) {
-        const bool hidden = row.mask && row.mask[column + j];
-        shows |= !hidden;
-        scores[j] = hidden ? APEX_HIDDEN_SCORE : scores[j] * args.scale;
-      }
-      if (!writes) return exponentials.add(scores);
+          for (int j = 0; j < run.kCount; ++j) {
+            const bool hidden = row.mask && row.mask[column + j];
+            shows |= !hidden;
+            scores[j] = hidden ? APEX_HIDDEN_SCORE : scores[j] * args.scale;
+          }
+          if (!writes) return exponentials.add(scores);
 #pragma unroll
-      for (float& score : scores) score = __expf(score - exponentials.largest) * factor;
-      run.write(y, row.offset + column, scores);
-    });
+          for (float& score : scores) score = __expf(score - exponentials.largest) * factor;
+          run.write(y, row.offset + column, scores);
+        },
+        writes);
     if (writes) break;
     exponentials.raise_to(row_maximum(exponentials.largest));
     float sums[] = {exponentials.sum, float(shows)};
@@ -194,13 +217,16 @@ __global__ void __launch_bounds__(kMostWalkers)
     for (int j = 0; j < run.kCount; ++j) dot += values[0][j] * values[1][j];
   });
   dot = LaneSum<float>()(dot);
-  walk_row<Run>({dy, y}, row.offset, row.covered, [&](auto run, int64_t column, auto& values) {
+  walk_row<Run>(
+      {dy, y}, row.offset, row.covered,
+      [&](auto run, int64_t column, auto& values) {
 #pragma unroll
-    for (int j = 0; j < run.kCount; ++j) {
-      values[0][j] = args.scale * values[1][j] * (values[0][j] - dot);
-    }
-    run.write(dx, row.offset + column, values[0]);
-  });
+        for (int j = 0; j < run.kCount; ++j) {
+          values[0][j] = args.scale * values[1][j] * (values[0][j] - dot);
+        }
+        run.write(dx, row.offset + column, values[0]);
+      },
+      true);
   clear_past_diagonal(row, dx);
 }
 
@@ -208,9 +234,15 @@ template <class Kernel, class... Arrays>
 void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel held, Kernel walked,
                     const ApexSoftmax& args, Arrays... arrays) {
   const int64_t runs = args.cols / run;
-  const bool fits = args.cols % run == 0 && runs <= kHeld * most_lanes;
   // Narrow rows need the lanes, so that a load covers whole cache lines.
   const int64_t lanes = std::max(ceil_div(runs, kHeld), std::min<int64_t>(ceil_div(runs, 2), 8));
+  const bool whole = args.cols % run == 0;
+  if (whole && lanes > kBackwardLanes && fits_cluster(gpu, held, lanes, most_lanes)) {
+    const int cluster = cluster_for(gpu, held, lanes, kSmallBlock);
+    return gpu.launch(held, {blocks_for(args.rows * cluster, 1), cluster},
+                      cluster_block(gpu, lanes, cluster), args, arrays...);
+  }
+  const bool fits = whole && lanes <= most_lanes;
   const dim3 block = fits ? row_block(gpu, lanes, 128) : walking_block(gpu, args.cols, run);
   gpu.launch(fits ? held : walked, blocks_for(args.rows, block.y), block, args, arrays...);
 }

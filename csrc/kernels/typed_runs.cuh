@@ -72,9 +72,10 @@ inline unsigned blocks_for(int64_t items, int64_t per_block) {
 
 // Shares one row of kArrays aligned arrays among blockDim.x threads, wherever the row begins: in
 // vectors, but for its ends. Calls visit(Run(), column, values) with values[kArrays][Run::kCount].
+// A second walk should go `backwards`, to start with what the first has left in the cache.
 template <class Run, int kArrays, class Visit>
 APEX_DEVICE void walk_row(const ApexArray (&arrays)[kArrays], int64_t offset, int64_t cols,
-                          Visit visit) {
+                          Visit visit, bool backwards = false) {
   constexpr int kCount = Run::kCount, kAtOnce = 4 / kArrays;
   const int64_t to_boundary = -offset & (kCount - 1);
   const int64_t first = to_boundary < cols ? to_boundary : cols;
@@ -87,23 +88,25 @@ APEX_DEVICE void walk_row(const ApexArray (&arrays)[kArrays], int64_t offset, in
     for (int a = 0; a < kArrays; ++a) ElementRun::at(arrays[a], offset + column).unpack(values[a]);
     visit(ElementRun(), column, values);
   }
-  const int step = blockDim.x * kCount;
+  const int step = blockDim.x * kCount, stride = backwards ? -step : step;
+  int64_t left = last - first - threadIdx.x * kCount;
+  int64_t start = backwards ? first + left - kCount : last - left;
 #pragma unroll 1
-  for (int64_t start = first + threadIdx.x * kCount; start < last; start += kAtOnce * step) {
+  for (; left > 0; left -= kAtOnce * step, start += kAtOnce * stride) {
     Run runs[kAtOnce][kArrays];
 #pragma unroll
     for (int i = 0; i < kAtOnce * kArrays; ++i) {
-      const int64_t column = start + i / kArrays * step;
-      if (column < last)
-        runs[i / kArrays][i % kArrays] = Run::at(arrays[i % kArrays], offset + column);
+      if (i / kArrays * step >= left) continue;
+      runs[i / kArrays][i % kArrays] =
+          Run::at(arrays[i % kArrays], offset + start + i / kArrays * stride);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (start + i * step >= last) continue;
+      if (i * step >= left) continue;
       float values[kArrays][kCount];
 #pragma unroll
       for (int a = 0; a < kArrays; ++a) runs[i][a].unpack(values[a]);
-      visit(Run(), start + i * step, values);
+      visit(Run(), start + i * stride, values);
     }
   }
 }

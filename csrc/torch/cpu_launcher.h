@@ -2,7 +2,8 @@
 //
 // Threads take chunks, and work through each a run at a time. A run of every list is copied into a
 // local buffer, so one vectorised loop serves every mix of dtypes, and a tensor may be in two
-// lists. Runs are short enough for the processor to load the next while it computes.
+// lists. Runs are short enough for the processor to load the next while it computes. With AVX2
+// or AVX-512, the usual dtypes are updated in place instead.
 #pragma once
 
 #include <algorithm>

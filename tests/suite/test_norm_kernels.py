@@ -108,11 +108,39 @@ def test_widths(device, dtype, rms, width):
 @pytest.mark.gpu
 @each_norm
 @pytest.mark.parametrize(
-    "shape", [(70001, 16), (9001, 33), (5003, 768), (701, 4096), (301, 20000), (67, 40001)]
+    "shape", [(70001, 16), (200003, 9), (9001, 513), (5003, 768), (701, 4096), (301, 20000)]
 )
 def test_more_rows_than_the_gpu_holds_at_once(rms, shape):
     x = random(shape, torch.bfloat16, "cuda")
     check(x, shape[1:], new_parameters(shape[1], x.dtype, "cuda", rms), rms)
+
+
+@pytest.mark.gpu
+@each_norm
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short)
+@pytest.mark.parametrize("width", [32769, 32776])
+def test_a_cluster_takes_row_after_row(rms, dtype, width):
+    # The slope gives each block of the cluster another mean.
+    x = random((301, width), dtype, "cuda") + torch.linspace(-2, 3, width, device="cuda").to(dtype)
+    check(x, (width,), new_parameters(width, dtype, "cuda", rms), rms)
+
+
+@pytest.mark.gpu
+@each_dtype
+@pytest.mark.parametrize("layout", ["contiguous", "misaligned"])
+def test_short_rows_that_are_not_whole_vectors(dtype, layout):
+    for width in (17, 36, 37, 65, 66, 100, 129, 254, 257, 577, 639, 831, 1025, 1279, 1855, 2303):
+        x = random((67, width), dtype, "cuda", layout)
+        check(x, (width,), new_parameters(width, dtype, "cuda", False), False, layout=layout)
+
+
+@pytest.mark.gpu
+@each_norm
+@pytest.mark.parametrize("rows", [1, 257, 1024, 1025])
+def test_small_batches(rms, rows):
+    for dtype, width in ((torch.bfloat16, 768), (torch.float16, 1280), (torch.float32, 24)):
+        x = random((rows, width), dtype, "cuda")
+        check(x, (width,), new_parameters(width, dtype, "cuda", rms), rms)
 
 
 @pytest.mark.gpu
@@ -134,7 +162,7 @@ def test_rows_that_start_anywhere_in_a_vector(device, width, dtype, layout):
 
 @each_norm
 @each_dtype
-@pytest.mark.parametrize("width", [7, 64, 20000])
+@pytest.mark.parametrize("width", [7, 64, 40000])
 def test_without_parameters(device, dtype, rms, width):
     check(random((5, width), dtype, device), [width], [], rms)
 
@@ -144,8 +172,9 @@ def test_without_parameters(device, dtype, rms, width):
 @pytest.mark.parametrize("weight_dtype", DTYPES, ids=short)
 @pytest.mark.parametrize("mixed", [False, True])
 def test_mixed_dtypes(device, dtype, weight_dtype, rms, mixed):
-    parameters = new_parameters(520, weight_dtype, device, rms)
-    check(random((9, 520), dtype, device), (520,), parameters, rms, mixed)
+    for width in (520, 65, 9000)[: 3 if device == "cuda" else 1]:
+        parameters = new_parameters(width, weight_dtype, device, rms)
+        check(random((9, width), dtype, device), (width,), parameters, rms, mixed)
 
 
 @given(
@@ -183,7 +212,7 @@ def test_backward_from_the_output_survives_a_zero_weight(device, rms):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-@pytest.mark.parametrize("width", [1024, 1001, 70000])
+@pytest.mark.parametrize("width", [65, 1024, 1001, 50000, 70000])
 def test_a_large_mean_does_not_swamp_the_variance(device, width):
     x = random((3, width), device=device) + 10_000
     y = ext.forward(x, (width,), EPS)[0]
@@ -197,7 +226,7 @@ def test_squares_past_the_range_of_fp16(device, rms):
 
 @each_norm
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
-@pytest.mark.parametrize("width", [8, 33, 2048])
+@pytest.mark.parametrize("width", [8, 33, 2048, 20000])
 def test_a_non_finite_row_spoils_only_itself(device, rms, bad, width):
     x, dy = random((2, 9, width), device=device)
     x[4, 1] = bad
@@ -216,7 +245,7 @@ def test_no_columns(device, rms):
 @pytest.mark.gpu
 @each_norm
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short)
-@pytest.mark.parametrize("width", [128, 1001, 4096, 40000])
+@pytest.mark.parametrize("width", [65, 128, 513, 1001, 4096, 40000, 40001])
 def test_results_depend_on_neither_the_run_nor_the_batch(rms, dtype, width):
     x, dy = torch.randn(2, 1500 if width < 5000 else 100, width, dtype=dtype, device="cuda")
     parameters = new_parameters(width, x.dtype, "cuda", rms)

@@ -62,12 +62,28 @@ def check(module, x, *mask, scale=0.7, layout="contiguous"):
 
 @each_dtype
 def test_each_kind_at_widths_that_take_each_kernel(device, dtype):
-    for keys in (1, 7, 64, 1001, 2048, 16384, 32768, 40008)[: 8 if device == "cuda" else 4]:
+    wide = (2048, 8192, 16392, 32768, 40008, 50257, 262152) if device == "cuda" else ()
+    for keys in (1, 7, 64, 1001, *wide):
         x = random((2, 2, 3, keys), dtype, device)
         check(plain, x)
         check(masked, x, hide(2, 1, 3, keys, on=device))
     for keys in (1, 8, 45, 520):
         check(causal, random((2, keys, keys), dtype, device))
+
+
+@pytest.mark.gpu
+def test_a_causal_row_that_ends_before_its_clusters_last_block():
+    keys = 8200
+    x, dy = torch.randn(2, 1, keys, keys, device="cuda")
+    y = causal.forward(x, 0.7)
+    dx = causal.backward(dy, y, 0.7)
+    for row in (0, 1, 1279, 1280, 4100, keys - 1):
+        covered = 0, row, slice(row + 1)
+        assert_close(y[covered], reference(x[covered], None, 0.7))
+        terms = exact(dy[covered]) * exact(y[covered])
+        assert_close(dx[covered], 0.7 * (terms - exact(y[covered]) * terms.sum()))
+    assert not y.triu(1).any()
+    assert not dx.triu(1).any()
 
 
 @given(data=st.data())
@@ -81,7 +97,7 @@ def test_any_shape_mask_and_layout(device, data):
     check(generic, random(shape, dtype, device, layout), mask, scale=scale, layout=layout)
 
 
-@pytest.mark.parametrize("keys", [8, 9])
+@pytest.mark.parametrize("keys", [8, 9, 20000])
 def test_extreme_scores(device, keys):
     x = random((1, 1, 3, keys), device=device)
     x[0, 0, 0] += 3e4

@@ -12,6 +12,7 @@ namespace apex {
 using Attribute = cudaDeviceAttr;
 constexpr Attribute kMultiprocessors = cudaDevAttrMultiProcessorCount;
 constexpr Attribute kWaveWidth = cudaDevAttrWarpSize;
+constexpr Attribute kMostShared = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 
 template <class A>
 APEX_DEVICE A exchange(A value, int mask) {
@@ -23,6 +24,18 @@ APEX_DEVICE int cluster_size() {
   int size;
   asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
   return size;
+}
+
+APEX_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+APEX_DEVICE unsigned cluster_index() {
+  unsigned index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
 }
 
 APEX_DEVICE void cluster_barrier() {
@@ -38,8 +51,76 @@ APEX_DEVICE T* in_block(T* address, int rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
   return address;
 }
+
+// st.async came with CUDA 12.1.
+#if CUDART_VERSION >= 12010
+#define APEX_WITH_MAILBOXES
+
+class Mailbox {
+ public:
+  APEX_DEVICE void open() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                     offset_of(this))
+                 : "memory");
+  }
+
+  APEX_DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(offset_of(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  APEX_DEVICE void send(float value, float* address, int rank) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                     offset_in(rank, address)),
+                 "f"(value), "r"(offset_in(rank, this))
+                 : "memory");
+  }
+
+  APEX_DEVICE void send(double value, double* address, int rank) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(
+                     offset_in(rank, address)),
+                 "d"(value), "r"(offset_in(rank, this))
+                 : "memory");
+  }
+
+  APEX_DEVICE void wait(int round) {
+    for (int done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(offset_of(this)), "r"(round & 1)
+          : "memory");
+    }
+  }
+
+ private:
+  APEX_DEVICE static uint32_t offset_of(void* address) { return __cvta_generic_to_shared(address); }
+
+  APEX_DEVICE static uint32_t offset_in(int rank, void* address) {
+    uint32_t offset = offset_of(address);
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(offset) : "r"(rank));
+    return offset;
+  }
+
+  uint64_t state_;
+};
+#endif
 #else
 #define APEX_WITHOUT_CLUSTERS
+#endif
+
+#if __CUDA_ARCH__ >= 800
+APEX_DEVICE void start_copy(uint4* shared, const uint4* global) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
+      "l"(global)
+      : "memory");
+}
+
+APEX_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+#define APEX_WITHOUT_BACKGROUND_COPIES
 #endif
 
 APEX_DEVICE void prefetch(const void* address) {

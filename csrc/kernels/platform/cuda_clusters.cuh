@@ -9,9 +9,10 @@ namespace {
 struct ClusterLaunch : cudaLaunchConfig_t {
   cudaLaunchAttribute attribute{};
 
-  ClusterLaunch(dim3 grid, dim3 block, int cluster, void* on) : cudaLaunchConfig_t{grid, block} {
+  ClusterLaunch(const Grid& grid, dim3 block, void* on)
+      : cudaLaunchConfig_t{grid.blocks, block, size_t(grid.shared_bytes)} {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {unsigned(cluster), 1, 1};
+    attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
     stream = cudaStream_t(on);
     attrs = &attribute;
     numAttrs = 1;
@@ -27,16 +28,16 @@ bool Gpu::runs_in_clusters(const void* kernel) const {
   return code.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch);
 }
 
-int Gpu::resident_in_clusters(const void* kernel, dim3 block, int cluster) const {
-  const ClusterLaunch launch(cluster, block, cluster, queue_.stream);
+int Gpu::resident_in_clusters(const void* kernel, const Grid& grid, dim3 block) const {
+  const ClusterLaunch launch(grid, block, queue_.stream);
   int clusters = 0;
   check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch));
-  return clusters * cluster;
+  return clusters * grid.cluster;
 }
 
 void Gpu::launch_clusters(const void* kernel, const Grid& grid, dim3 block,
                           void** arguments) const {
-  const ClusterLaunch launch(grid.blocks, block, grid.cluster, queue_.stream);
+  const ClusterLaunch launch(grid, block, queue_.stream);
   check(cudaLaunchKernelExC(&launch, kernel, arguments));
 }
 

@@ -10,6 +10,7 @@ namespace apex {
 using Attribute = hipDeviceAttribute_t;
 constexpr Attribute kMultiprocessors = hipDeviceAttributeMultiprocessorCount;
 constexpr Attribute kWaveWidth = hipDeviceAttributeWarpSize;
+constexpr Attribute kMostShared = hipDeviceAttributeMaxSharedMemoryPerBlock;
 
 template <class A>
 APEX_DEVICE A exchange(A value, int mask) {
@@ -17,6 +18,7 @@ APEX_DEVICE A exchange(A value, int mask) {
 }
 
 #define APEX_WITHOUT_CLUSTERS
+#define APEX_WITHOUT_BACKGROUND_COPIES
 
 // These GPUs have no such instruction.
 APEX_DEVICE void prefetch(const void*) {}

@@ -7,7 +7,7 @@ namespace apex {
 
 bool Gpu::runs_in_clusters(const void*) const { return false; }
 
-int Gpu::resident_in_clusters(const void*, dim3, int) const { return 0; }
+int Gpu::resident_in_clusters(const void*, const Grid&, dim3) const { return 0; }
 
 void Gpu::launch_clusters(const void*, const Grid&, dim3, void**) const {
   check(hipErrorNotSupported);
