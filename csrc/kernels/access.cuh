@@ -203,9 +203,7 @@ void with_access(int64_t cols, std::initializer_list<ApexArray> arrays, Body bod
     aligned &= is_aligned(array.data, kVectorBytes);
   }
   if (alike && aligned) {
-    if (dtype == APEX_F32) return body(VectorAccess<APEX_F32>());
-    if (dtype == APEX_F16) return body(VectorAccess<APEX_F16>());
-    return body(VectorAccess<APEX_BF16>());
+    return with_dtype(dtype, [&](auto fixed) { body(VectorAccess<decltype(fixed)::value>()); });
   }
   if constexpr (kWithPairs) {
     // A narrower row would leave most of its 32 lanes idle.

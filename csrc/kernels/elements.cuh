@@ -1,6 +1,8 @@
 // Reading and writing the four dtypes. A dtype that is a constant costs no branch.
 #pragma once
 
+#include <type_traits>
+
 #include "apex/abi.h"
 #include "platform.cuh"
 
@@ -27,6 +29,14 @@ APEX_DEVICE float2 from_pair(uint32_t word, int dtype) {
 
 APEX_DEVICE uint32_t to_pair(float low, float high, int dtype) {
   return dtype == APEX_F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
+}
+
+// Calls body(dtype) with an fp32 or 16-bit dtype as a constant.
+template <class Body>
+void with_dtype(int dtype, Body body) {
+  if (dtype == APEX_F32) return body(std::integral_constant<int, APEX_F32>());
+  if (dtype == APEX_F16) return body(std::integral_constant<int, APEX_F16>());
+  body(std::integral_constant<int, APEX_BF16>());
 }
 
 // One element. The dtype can be fp64 only where A is double.

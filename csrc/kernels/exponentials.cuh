@@ -18,6 +18,12 @@ APEX_DEVICE float row_maximum(float value) {
   return __uint_as_float(key & kSign ? key ^ kSign : ~key);
 }
 
+// Over neighbouring lanes of a wave, whose number is a power of two.
+APEX_DEVICE float wave_maximum(float value, int lanes) {
+  for (int mask = 1; mask < lanes; mask *= 2) value = fmaxf(value, exchange(value, mask));
+  return value;
+}
+
 // Keeps the sum of exp(value - largest) while the largest value is not yet known.
 struct RunningExponentials {
   // Finite, so that a value of -inf adds 0 and not NaN.

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMostLanes, 2)
   const int tile = blockDim.x * kPacks * kWidth, start = blockIdx.x * tile;
   const int cols = min(int(norm.cols) - start, tile);
   Held<Access, kPacks> held;
-  held.fetch(x, blockIdx.y * norm.cols + start, cols);
+  if (kAhead) held.fetch(x, blockIdx.y * norm.cols + start, cols);
   // A thread reads back only what it has put there.
   Pack* weights = dynamic_shared<Pack>() + threadIdx.x;
   Pack* biases = weights + kPacks * blockDim.x;
@@ -54,11 +54,10 @@ __global__ void __launch_bounds__(kMostLanes, 2)
 
   for (int64_t row = blockIdx.y; row < norm.rows; row += gridDim.y) {
     const int64_t offset = row * norm.cols + start;
+    if (!kAhead) held.fetch(x, offset, cols);
     held.settle(x.dtype);
-    const auto fetch_next = [&] {
+    if (kAhead)
       held.fetch(x, offset + gridDim.y * norm.cols, row + gridDim.y < norm.rows ? cols : 0);
-    };
-    if (kAhead) fetch_next();
 
     float mean = 0;
     if (!norm.rms) {
@@ -88,7 +87,6 @@ __global__ void __launch_bounds__(kMostLanes, 2)
       Access::write(y, offset, cols, p, values);
       return 0.0f;
     });
-    if (!kAhead) fetch_next();
   }
 #endif
 }

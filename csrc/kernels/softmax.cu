@@ -1,168 +1,12 @@
 // y = softmax(scale x) over each row, and dx = scale y (dy - sum(dy y)).
 //
-// A row of whole vectors that fits a block or a cluster is read once and held in registers. Any
-// other is walked twice, the second time partly from the cache. A causal row is not read past its
-// diagonal.
-#include "apex/softmax.h"
-#include "cluster.cuh"
-#include "exponentials.cuh"
+// Most rows are read once, by the kernels of the headers. Any other is walked twice, the second
+// time partly from the cache.
+#include "softmax_held.cuh"
+#include "softmax_staged.cuh"
 
 namespace apex {
 namespace {
-
-// The backward holds two arrays, so its threads need more registers.
-constexpr int kForwardLanes = 1024, kBackwardLanes = 512, kHeld = 4;
-
-// This thread's row. One past the last has no columns, and still takes part in the sums.
-struct SoftmaxRow {
-  int64_t offset, cols, covered;
-  const uint8_t* mask = nullptr;
-
-  APEX_DEVICE explicit SoftmaxRow(const ApexSoftmax& args) {
-    const int64_t row = int64_t(cluster_index()) * blockDim.y + threadIdx.y;
-    offset = row * args.cols;
-    cols = row < args.rows ? args.cols : 0;
-    covered = args.causal && cols ? row % cols + 1 : cols;
-    if (!args.mask) return;
-    const int64_t matrix = row / args.queries, batch = matrix / args.heads;
-    mask = args.mask + batch * args.mask_strides[0] +
-           (matrix - batch * args.heads) * args.mask_strides[1] +
-           (row - matrix * args.queries) * args.mask_strides[2];
-  }
-};
-
-template <class Run>
-APEX_DEVICE int held_column(int p) {
-  return ((cluster_rank() * kHeld + p) * blockDim.x + threadIdx.x) * Run::kCount;
-}
-
-template <class Run>
-__global__ void __launch_bounds__(kForwardLanes)
-    softmax_forward_held(const ApexSoftmax args, const ApexArray x, const ApexArray y) {
-  constexpr int kCount = Run::kCount;
-  struct alignas(kCount) MaskBytes {
-    uint32_t words[kCount / 4];
-  };
-  const SoftmaxRow row(args);
-  const int covered = row.covered;
-  Run runs[kHeld] = {};
-  MaskBytes masks[kHeld] = {};
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    const int column = held_column<Run>(p);
-    if (column >= covered) continue;
-    runs[p] = Run::at(x, row.offset + column);
-    if (row.mask) masks[p] = *reinterpret_cast<const MaskBytes*>(row.mask + column);
-  }
-  ClusterGather<float, 3> gather;
-
-  // Runs past the diagonal cost nothing but their store.
-  float scores[kHeld][kCount], largest = -FLT_MAX;
-  bool shows = false;
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    const int left = covered - held_column<Run>(p);
-    if (left <= 0) continue;
-    runs[p].unpack(scores[p]);
-#pragma unroll
-    for (float& score : scores[p]) score *= args.scale;
-    shows |= !row.mask;
-    if (row.mask || left < kCount) {
-#pragma unroll
-      for (int j = 0; j < kCount; ++j) {
-        const bool hidden = masks[p].words[j / 4] & 0xffu << j % 4 * 8;
-        shows |= j < left && !hidden;
-        scores[p][j] = j >= left ? -INFINITY : hidden ? APEX_HIDDEN_SCORE : scores[p][j];
-      }
-    }
-#pragma unroll
-    for (float score : scores[p]) largest = fmaxf(largest, score);
-  }
-  largest = row_maximum(largest);
-  float sums[] = {0, float(shows)};
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    if (held_column<Run>(p) >= covered) continue;
-#pragma unroll
-    for (float& score : scores[p]) sums[0] += score = __expf(score - largest);
-  }
-  LaneSum<float, 2>()(sums);
-
-  // Each block has measured its scores against its own largest.
-  float share = 1;
-  if (gather.blocks() > 1) {
-    float sent[] = {largest, sums[0], sums[1]};
-    gather(sent);
-    float overall = gather.sender() < gather.blocks() ? sent[0] : sent[0] = -FLT_MAX;
-#pragma unroll
-    for (int mask = 1; mask < kLargestCluster; mask *= 2) {
-      overall = fmaxf(overall, exchange(overall, mask));
-    }
-    sums[0] = sent[1] * __expf(sent[0] - overall);
-    sums[1] = sent[2];
-    gather.add_up(sums);
-    share = __expf(largest - overall);
-  }
-
-  const float factor = sums[1] ? share / sums[0] : 0;
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    const int column = held_column<Run>(p);
-    Run result{};
-    if (column < covered) {
-#pragma unroll
-      for (float& score : scores[p]) score *= factor;
-      result = {Run::Packed::of(scores[p])};
-      result.keep_first(covered - column);
-    }
-    if (column < row.cols) result.write_to(y, row.offset + column);
-  }
-}
-
-template <class Run>
-__global__ void __launch_bounds__(kBackwardLanes)
-    softmax_backward_held(const ApexSoftmax args, const ApexArray dy, const ApexArray y,
-                          const ApexArray dx) {
-  constexpr int kCount = Run::kCount;
-  const SoftmaxRow row(args);
-  const int covered = row.covered;
-  Run slopes[kHeld] = {}, results[kHeld] = {};
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    const int column = held_column<Run>(p);
-    if (column >= covered) continue;
-    slopes[p] = Run::at(dy, row.offset + column);
-    results[p] = Run::at(y, row.offset + column);
-  }
-  ClusterSum<float> row_sum;
-  float slope[kCount], result[kCount], dot = 0;
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    slopes[p].keep_first(covered - held_column<Run>(p));
-    results[p].keep_first(covered - held_column<Run>(p));
-    slopes[p].unpack(slope);
-    results[p].unpack(result);
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) dot += slope[j] * result[j];
-#pragma unroll
-    for (int i = 0; i < Run::Packed::kWords; ++i) {
-      forget_derived(slopes[p].packed.words[i]);
-      forget_derived(results[p].packed.words[i]);
-    }
-  }
-  dot = row_sum(dot);
-#pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
-    const int column = held_column<Run>(p);
-    slopes[p].unpack(slope);
-    results[p].unpack(result);
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) slope[j] = args.scale * result[j] * (slope[j] - dot);
-    Run gradient{Run::Packed::of(slope)};
-    gradient.keep_first(covered - column);
-    if (column < row.cols) gradient.write_to(dx, row.offset + column);
-  }
-}
 
 APEX_DEVICE void clear_past_diagonal(const SoftmaxRow& row, ApexArray array) {
 #pragma unroll 1
@@ -230,19 +74,24 @@ __global__ void __launch_bounds__(kMostWalkers)
   clear_past_diagonal(row, dx);
 }
 
+// In a short row that is not whole vectors, the lanes for its loose elements would mostly idle.
+bool is_short_and_ragged(int64_t cols, int run) { return cols % run && cols < 28 * run; }
+
 template <class Kernel, class... Arrays>
-void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel held, Kernel walked,
-                    const ApexSoftmax& args, Arrays... arrays) {
+void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel whole, Kernel ragged,
+                    Kernel walked, const ApexSoftmax& args, Arrays... arrays) {
   const int64_t runs = args.cols / run;
+  const Kernel held = args.cols % run ? ragged : whole;
   // Narrow rows need the lanes, so that a load covers whole cache lines.
-  const int64_t lanes = std::max(ceil_div(runs, kHeld), std::min<int64_t>(ceil_div(runs, 2), 8));
-  const bool whole = args.cols % run == 0;
-  if (whole && lanes > kBackwardLanes && fits_cluster(gpu, held, lanes, most_lanes)) {
+  const int64_t least = args.cols % run ? 2 * run - 2 : std::min<int64_t>(ceil_div(runs, 2), 8);
+  const int64_t lanes = std::max(ceil_div(runs, kHeld), least);
+  // Alone on its multiprocessor, a larger block would leave the bus idle while it computes.
+  if (lanes > 512 && fits_cluster(gpu, held, lanes, most_lanes)) {
     const int cluster = cluster_for(gpu, held, lanes, kSmallBlock);
     return gpu.launch(held, {blocks_for(args.rows * cluster, 1), cluster},
                       cluster_block(gpu, lanes, cluster), args, arrays...);
   }
-  const bool fits = whole && lanes <= most_lanes;
+  const bool fits = lanes <= most_lanes && !is_short_and_ragged(args.cols, run);
   const dim3 block = fits ? row_block(gpu, lanes, 128) : walking_block(gpu, args.cols, run);
   gpu.launch(fits ? held : walked, blocks_for(args.rows, block.y), block, args, arrays...);
 }
@@ -256,8 +105,11 @@ int32_t apex_softmax_forward(ApexQueue queue, const ApexSoftmax* args, ApexArray
   return entry_point(queue, [&](const Gpu& gpu) {
     with_vector_run(x.dtype, [&](auto run) {
       using Run = decltype(run);
-      launch_softmax(gpu, Run::kCount, kForwardLanes, softmax_forward_held<Run>,
-                     softmax_forward_walked<Run>, *args, x, y);
+      if (is_short_and_ragged(args->cols, Run::kCount) && !args->mask && !args->causal) {
+        return staged::launch_softmax(gpu, *args, x, y);
+      }
+      launch_softmax(gpu, Run::kCount, kForwardLanes, softmax_forward_held<Run, false>,
+                     softmax_forward_held<Run, true>, softmax_forward_walked<Run>, *args, x, y);
     });
   });
 }
@@ -267,8 +119,9 @@ int32_t apex_softmax_backward(ApexQueue queue, const ApexSoftmax* args, ApexArra
   return entry_point(queue, [&](const Gpu& gpu) {
     with_vector_run(y.dtype, [&](auto run) {
       using Run = decltype(run);
-      launch_softmax(gpu, Run::kCount, kBackwardLanes, softmax_backward_held<Run>,
-                     softmax_backward_walked<Run>, *args, dy, y, dx);
+      launch_softmax(gpu, Run::kCount, kBackwardLanes, softmax_backward_held<Run, false>,
+                     softmax_backward_held<Run, true>, softmax_backward_walked<Run>, *args, dy, y,
+                     dx);
     });
   });
 }

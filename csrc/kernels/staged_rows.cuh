@@ -14,7 +14,7 @@
 
 namespace apex::staged {
 
-constexpr int kThreads = 256, kMostBytesALane = 72;
+constexpr int kThreads = 256;
 
 // Whether these matrices have such rows, of at most `most_bytes`, and one dtype. Registers fill up
 // at each multiple of 1024 columns, and are the faster just below one.
@@ -25,10 +25,11 @@ inline bool suits(int64_t cols, int most_bytes, std::initializer_list<ApexArray>
          std::all_of(matrices.begin(), matrices.end(), [&](auto m) { return m.dtype == dtype; });
 }
 
-// A block takes blockDim.y rows at a time.
-inline dim3 block_for(int64_t cols, int dtype) {
+// A block takes blockDim.y rows at a time. Longer shares spread a thread's fixed costs, but leave
+// room for fewer blocks.
+inline dim3 block_for(int64_t cols, int dtype, int bytes_a_lane = 72) {
   int lanes = 1;
-  while (lanes < 32 && cols * size_of(dtype) > lanes * kMostBytesALane) lanes *= 2;
+  while (lanes < 32 && cols * size_of(dtype) > lanes * bytes_a_lane) lanes *= 2;
   return dim3(lanes, kThreads / lanes);
 }
 
@@ -77,13 +78,6 @@ class Rows {
  private:
   Element* elements_;
 };
-
-template <class Body>
-void with_dtype(int dtype, Body body) {
-  if (dtype == APEX_F32) return body(std::integral_constant<int, APEX_F32>());
-  if (dtype == APEX_F16) return body(std::integral_constant<int, APEX_F16>());
-  body(std::integral_constant<int, APEX_BF16>());
-}
 
 // Calls visit(i) for i = first, first + step and so on below `end`, four at a time. The compiler
 // would find the count with a division of integers.

@@ -20,6 +20,13 @@ struct VectorRun {
   }
   APEX_DEVICE void unpack(float* values) const { packed.unpack(values); }
 
+  APEX_DEVICE static float one_at(ApexArray array, int64_t index) {
+    return load<float>(array.data, kDtype, index);
+  }
+  APEX_DEVICE static void write_one(ApexArray array, int64_t index, float value) {
+    store(array.data, kDtype, index, value);
+  }
+
   // Sets all but the first `count` elements to zero.
   APEX_DEVICE void keep_first(int count) {
     if (count >= kCount) return;
@@ -53,9 +60,7 @@ struct ElementRun {
 
 template <class Body>
 void with_vector_run(int dtype, Body body) {
-  if (dtype == APEX_F32) return body(VectorRun<APEX_F32>());
-  if (dtype == APEX_F16) return body(VectorRun<APEX_F16>());
-  body(VectorRun<APEX_BF16>());
+  with_dtype(dtype, [&](auto fixed) { body(VectorRun<decltype(fixed)::value>()); });
 }
 
 // Whether vectors of `dtype` can move this array, if it is there, in steps of `step` elements.

@@ -62,18 +62,22 @@ def check(module, x, *mask, scale=0.7, layout="contiguous"):
 
 @each_dtype
 def test_each_kind_at_widths_that_take_each_kernel(device, dtype):
-    wide = (2048, 8192, 16392, 32768, 40008, 50257, 262152) if device == "cuda" else ()
+    wide = (
+        (77, 111, 223, 225, 2048, 8192, 16392, 32768, 40008, 50257, 262153)
+        if device == "cuda"
+        else ()
+    )
     for keys in (1, 7, 64, 1001, *wide):
         x = random((2, 2, 3, keys), dtype, device)
         check(plain, x)
         check(masked, x, hide(2, 1, 3, keys, on=device))
-    for keys in (1, 8, 45, 520):
+    for keys in (1, 8, 45, 229, 520):
         check(causal, random((2, keys, keys), dtype, device))
 
 
 @pytest.mark.gpu
-def test_a_causal_row_that_ends_before_its_clusters_last_block():
-    keys = 8200
+@pytest.mark.parametrize("keys", [8200, 8201])
+def test_a_causal_row_that_ends_before_its_clusters_last_block(keys):
     x, dy = torch.randn(2, 1, keys, keys, device="cuda")
     y = causal.forward(x, 0.7)
     dx = causal.backward(dy, y, 0.7)
@@ -84,6 +88,11 @@ def test_a_causal_row_that_ends_before_its_clusters_last_block():
         assert_close(dx[covered], 0.7 * (terms - exact(y[covered]) * terms.sum()))
     assert not y.triu(1).any()
     assert not dx.triu(1).any()
+
+
+@pytest.mark.parametrize("keys", [5, 77, 229])
+def test_rows_for_several_blocks(device, keys):
+    check(plain, random((1, 3, 201, keys), torch.bfloat16, device))
 
 
 @given(data=st.data())
@@ -97,7 +106,7 @@ def test_any_shape_mask_and_layout(device, data):
     check(generic, random(shape, dtype, device, layout), mask, scale=scale, layout=layout)
 
 
-@pytest.mark.parametrize("keys", [8, 9, 20000])
+@pytest.mark.parametrize("keys", [8, 9, 229, 20000])
 def test_extreme_scores(device, keys):
     x = random((1, 1, 3, keys), device=device)
     x[0, 0, 0] += 3e4
@@ -107,9 +116,10 @@ def test_extreme_scores(device, keys):
     y = masked.forward(x, mask, torch.tensor(1.0))
     assert_close(y, reference(x, mask, 1.0))
     assert not y[0, 0, 2].any()
+    assert_close(plain.forward(x, 1.0), reference(x, None, 1.0))
 
 
-@pytest.mark.parametrize("keys", [8, 9])
+@pytest.mark.parametrize("keys", [8, 9, 229])
 def test_nothing_past_the_diagonal_matters(device, keys):
     x, dy = random((2, 3, keys, keys), device=device)
     junk = torch.full_like(x, torch.nan).triu(1)
