@@ -196,6 +196,9 @@ def test_torch_s_distributed_data_parallel(level, as_view, tmp_path, monkeypatch
             backward(wrapped(1, 1), optimizer)
             assert grads(optimizer) == [5, 8]
     finally:
+        # As the group's last owner, the wrapper would hold the GIL and wait for gloo's threads,
+        # which can be waiting for the GIL.
+        wrapped = None
         distributed.destroy_process_group()
 
 
