@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import FrameType, ModuleType
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def _is_for_the_doctor() -> bool:
