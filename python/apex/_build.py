@@ -7,10 +7,7 @@
     toolkit_version  the version of nvcc or of ROCm, such as "12.9"; null for "cpu"
     architectures    the GPU code, as CMake lists it: ["80-real", "90"] or ["gfx942"]
     least_driver     the CUDA version that the driver must support; null unless "cuda"
-    cxx11_abi        the _GLIBCXX_USE_CXX11_ABI of the bindings
     glibc            the oldest glibc that the libraries run on; null if not known
-
-The PyTorch releases are not listed: the names of the bindings give them.
 
 This file needs only the standard library. A packager runs it as a script, or loads it by its path
 and calls `Build.of(...).write(folder)`:
@@ -38,7 +35,6 @@ class Build(NamedTuple):
     toolkit_version: str | None
     architectures: list[str]
     least_driver: str | None
-    cxx11_abi: bool
     glibc: str | None
 
     @staticmethod
@@ -47,7 +43,6 @@ class Build(NamedTuple):
         toolkit: str,
         toolkit_version: str | None = None,
         architectures: str = "",
-        cxx11_abi: bool = True,
         glibc: str | None = None,
     ) -> Build:
         """Derive the other fields. `architectures` is CMake's list, with semicolons."""
@@ -55,15 +50,13 @@ class Build(NamedTuple):
             raise ValueError(f"{packaging!r} is no packaging. Use one of {', '.join(PACKAGINGS)}.")
         backend = toolkit[:4] if toolkit[:4] in ("cuda", "rocm") else "cpu"
         if backend == "cpu":
-            return Build(packaging, toolkit, backend, None, [], None, cxx11_abi, glibc or None)
+            return Build(packaging, toolkit, backend, None, [], None, glibc or None)
         if not (release := re.match(r"([0-9]+)\.[0-9]+", toolkit_version or "")):
             raise ValueError(f"The toolkit {toolkit} needs its version, written like 12.9.")
         # Static cudart runs on any driver of its major version.
         driver = f"{release[1]}.0" if backend == "cuda" else None
         codes = architectures.replace(";", " ").split()
-        return Build(
-            packaging, toolkit, backend, release[0], codes, driver, cxx11_abi, glibc or None
-        )
+        return Build(packaging, toolkit, backend, release[0], codes, driver, glibc or None)
 
     def write(self, package: Path | str) -> None:
         """Write the file into the folder that holds apex's __init__.py."""
@@ -82,7 +75,6 @@ def read(package: Path) -> Build | None:
             fields["toolkit"],
             fields["toolkit_version"],
             ";".join(fields["architectures"]),
-            fields["cxx11_abi"],
             fields["glibc"],
         )
     except (OSError, ValueError, LookupError, TypeError):
@@ -98,7 +90,6 @@ def main() -> None:
     parser.add_argument("--toolkit", required=True)
     parser.add_argument("--toolkit-version")
     parser.add_argument("--architectures", default="")
-    parser.add_argument("--old-abi", dest="cxx11_abi", action="store_false")
     parser.add_argument("--glibc")
     options = vars(parser.parse_args())
     package = options.pop("package")

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from apex._build import Build
+from apex import _build
 
-STEM = "libapex-torch"
+CPU_LIBRARY, GPU_LIBRARY, BINDING = "libapex-cpu.so.1", "libapex.so.1", "libapex-binding.so"
+OLDEST_TORCH = "2.1"
 
 
 class Torch(NamedTuple):
     version: str
     cuda: str | None
     hip: str | None
-    cxx11_abi: bool | None  # None if this PyTorch does not load.
     location: str
-
-    @property
-    def release(self) -> str:
-        return release_of(self.version)
 
 
 def numbers(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"[0-9]+", text))
-
-
-def release_of(version: str) -> str:
-    """Return 2.10 for 2.10.1+cu130."""
-    return ".".join(map(str, numbers(version)[:2]))
 
 
 def library_folders(package: Path) -> list[Path]:
@@ -37,51 +29,43 @@ def library_folders(package: Path) -> list[Path]:
     return [package / "lib", package.parent.parent.parent]
 
 
-def find_bindings(package: Path) -> dict[str, Path]:
-    """Return the bindings by PyTorch release, oldest first."""
-    found = {
-        path.stem[len(STEM) :]: path
-        for folder in reversed(library_folders(package))
-        for path in folder.glob(f"{STEM}[0-9]*.so")
-        if path.is_file()
-    }
-    return {release: found[release] for release in sorted(found, key=numbers)}
+def find_library(package: Path, name: str) -> Path | None:
+    """Pass over what another build has left behind, as conda's does under a wheel."""
+    if name == GPU_LIBRARY and (build := _build.read(package)) and build.backend == "cpu":
+        return None
+    for folder in library_folders(package):
+        if os.path.isfile(folder / CPU_LIBRARY):
+            return folder / name if os.path.isfile(folder / name) else None
+    return None
 
 
-def mismatch(torch: Torch, build: Build | None, bindings: dict[str, Path]) -> str | None:
-    """Say why none of the bindings can serve this PyTorch, if that is so."""
-    found = f"PyTorch {torch.version} in {torch.location}"
-    if build and _is_other_backend(torch, build):
-        own = f"{'CUDA' if build.backend == 'cuda' else 'ROCm'} {build.toolkit_version}"
-        other = f"ROCm {torch.hip}" if torch.hip else f"CUDA {torch.cuda}"
-        return f"apex was built for {own}, but {found} is built for {other}."
-    if torch.release not in bindings:
+def too_old(torch: Torch) -> str | None:
+    """Say so if this PyTorch is. A vendor's version that names no release is taken on trust."""
+    release = re.match(r"[0-9]+\.[0-9]+", torch.version)
+    if release and (0, 0) < numbers(release[0]) < numbers(OLDEST_TORCH):
         return (
-            f"apex was built for PyTorch {', '.join(bindings)}, but {torch.version} is imported "
-            f"from {torch.location}."
-        )
-    if torch.cxx11_abi is not None and torch.cxx11_abi != _has_cxx11_abi(torch, build, bindings):
-        names = {True: "the C++11 ABI", False: "the C++ ABI from before C++11"}
-        return (
-            f"apex was built for {names[not torch.cxx11_abi]}, but {found} uses "
-            f"{names[torch.cxx11_abi]}."
+            f"apex needs PyTorch {OLDEST_TORCH} or later, but {torch.version} is imported from "
+            f"{torch.location}."
         )
     return None
 
 
-def _is_other_backend(torch: Torch, build: Build) -> bool:
-    """A CPU build on either side still serves CPU tensors, and cudart is linked statically."""
-    if build.backend == "cuda":
-        return bool(torch.hip)
-    if build.backend == "rocm" and torch.hip:
-        return numbers(torch.hip)[:1] != numbers(build.toolkit_version or "")[:1]
-    return build.backend == "rocm" and bool(torch.cuda)
+def other_backend(torch: Torch, build: _build.Build | None) -> str | None:
+    """Say why this build cannot serve the GPUs of this PyTorch, if that is so.
 
-
-def _has_cxx11_abi(torch: Torch, build: Build | None, bindings: dict[str, Path]) -> bool:
-    if build:
-        return build.cxx11_abi
-    # From 2.7 every released PyTorch has the new ABI, which spares reading the file.
-    if torch.cxx11_abi and numbers(torch.release) >= (2, 7):
-        return True
-    return b"__cxx11" in bindings[torch.release].read_bytes()
+    A CPU build on either side still serves CPU tensors. Any two versions of CUDA go together,
+    since cudart is linked statically; the HIP runtime is not.
+    """
+    if not build or build.backend == "cpu" or not (torch.cuda or torch.hip):
+        return None
+    if build.backend == "cuda" and not torch.hip:
+        return None
+    major = numbers(build.toolkit_version or "")[:1]
+    if build.backend == "rocm" and torch.hip and numbers(torch.hip)[:1] == major:
+        return None
+    own = f"{'CUDA' if build.backend == 'cuda' else 'ROCm'} {build.toolkit_version}"
+    other = f"ROCm {torch.hip}" if torch.hip else f"CUDA {torch.cuda}"
+    return (
+        f"apex was built for {own}, but PyTorch {torch.version} in {torch.location} is built for "
+        f"{other}."
+    )
