@@ -1,6 +1,5 @@
 """Keeps the unpacked upstream packages within a budget, and checks that the disk holds it."""
 
-import fcntl
 import math
 import os
 import shutil
@@ -8,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from apex_channel.cache_turn import cache_turn
 from apex_channel.errors import UnavailableError
 from apex_channel.files import disk_usage, display
 from apex_channel.resources import GB
@@ -71,9 +71,7 @@ class PackageCache:
         with self._lock:
             if self._excess() <= 0:
                 return
-            # rattler holds this lock while it installs. Linked environments outlive an eviction.
-            with (self._packages / ".cache.lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with cache_turn(self._packages.parent):  # Linked environments outlive an eviction.
                 excess, sizes = self._excess(), self._measure()
                 now, later = self._expected
                 next_use = {n: at for at, step in reversed(list(enumerate(later))) for n in step}

@@ -13,6 +13,7 @@ import rattler
 from rattler.exceptions import GatewayError, InstallerError, SolverError
 from rattler.package_streaming import download_to_path
 
+from apex_channel.cache_turn import cache_turn
 from apex_channel.errors import UnavailableError
 from apex_channel.network import UPSTREAM_CHANNEL, Access, Network
 from apex_channel.publish.credentials import scrub
@@ -122,9 +123,10 @@ class Solver:
         client, _ = self._connect()
         packages = cache_folder() / "pkgs"
         try:
-            asyncio.run(
-                rattler.install(records, prefix, packages, client=client, show_progress=False)
-            )
+            with cache_turn(cache_folder()):
+                asyncio.run(
+                    rattler.install(records, prefix, packages, client=client, show_progress=False)
+                )
         except InstallerError as error:
             raise UnavailableError(
                 f"cannot install packages: {scrub(str(error))}\n"

@@ -58,7 +58,7 @@ def copy_atomically(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, is_quiet: bool = False) -> Iterator[None]:
     """Keeps other runs out of a folder. The kernel frees the lock however its holder ends."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = folder / ".lock"
@@ -68,7 +68,8 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"Waiting for another run that is using {display(folder)}", file=sys.stderr)
+            if not is_quiet:
+                print(f"Waiting for another run that is using {display(folder)}", file=sys.stderr)
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 

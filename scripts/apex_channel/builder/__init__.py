@@ -67,7 +67,8 @@ class Builder:
         # The variant's driver and not this machine's, so that a CUDA PyTorch can be a host
         # requirement anywhere.
         driver = {"CONDA_OVERRIDE_CUDA": variant.cuda or ""}
-        status = run_logged(command, log, scratch, {**variables, **driver, **env})
+        with self._program.turn(log):
+            status = run_logged(command, log, scratch, {**variables, **driver, **env})
         if status != 0:
             is_stricter = self._program is self._renderer and not self._network.verifies
             hint = ALWAYS_VERIFIES if is_stricter else ""

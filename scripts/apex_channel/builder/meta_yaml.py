@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from apex_channel.builder.tools import Command, Tools
@@ -58,6 +59,10 @@ class CondaBuild:
             "PYTHONNOUSERSITE": "1",
             "TMPDIR": str(scratch),  # boa leaves files there.
         }
+
+    def turn(self, log: Path) -> AbstractContextManager[None]:
+        """These have a package cache of their own, at which the launcher takes turns."""
+        return nullcontext()
 
     def _settings(self, packages: Path) -> dict[str, object]:
         mirrors = [m for m in self._network.mirrors if m.scheme in ("http", "https", "file")]

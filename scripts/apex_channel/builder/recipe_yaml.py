@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from apex_channel.builder.tools import Command, Tools
+from apex_channel.cache_turn import cache_turn_until
+from apex_channel.environments import cache_folder
 from apex_channel.errors import InputError
 from apex_channel.files import scratch_folder
 from apex_channel.network import Network
@@ -15,6 +18,8 @@ from apex_channel.variants import Variant
 
 # These change how fast a build runs, not what it makes. No digest may depend on them.
 HIDDEN_FROM_RENDERING = ("CCACHE_DIR", "CPU_COUNT")
+# It logs this once its environments are whole.
+SCRIPT_STARTS = b"==> Running build script"
 
 
 class RattlerBuild:
@@ -55,12 +60,17 @@ class RattlerBuild:
         command += [f"--channel={url}" for url in [*channels, self._network.channel]]
         return command, self._variables() | self._network.variables()
 
+    def turn(self, log: Path) -> AbstractContextManager[None]:
+        """Builds take turns at the package cache, and compile side by side."""
+        return cache_turn_until(cache_folder(), log, SCRIPT_STARTS)
+
     def _command(self, config: Path, output: Path) -> Command:
         return [
             self._tools.rattler_build(),
             "build",
             f"--variant-config={config}",
             f"--output-dir={output}",
+            "--experimental",  # For load_from_file.
             "--package-format=conda",
             "--log-style=simple",
             "--color=never",

@@ -8,7 +8,8 @@ import sys
 import threading
 from pathlib import Path
 
-from apex_channel.environments import Solver
+from apex_channel.cache_turn import cache_turn
+from apex_channel.environments import Solver, cache_folder
 from apex_channel.errors import UnavailableError
 from apex_channel.files import locked, scratch_folder
 from apex_channel.layout import tools_folder
@@ -57,7 +58,7 @@ class Tools:
         if not (CHECKOUT / ".pixi" / "envs" / name).exists():
             print(f"Installing {name} into its pixi environment", file=sys.stderr)
         # pixi has no option that names a configuration file, but it reads one in its home.
-        with scratch_folder() as home:
+        with scratch_folder() as home, cache_turn(cache_folder()):
             network.rattler_config().save(home / "config.toml")
             result = subprocess.run(
                 [pixi, "shell-hook", "--json", f"--manifest-path={manifest}", "-e", name],
