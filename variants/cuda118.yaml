@@ -1,6 +1,6 @@
 # CUDA 11.8. docs/variants.md describes the keys.
 toolkit: [cuda118]
-pytorch: ["2.5"]
+pytorch: ["2.1", "2.3", "2.5"]
 
 # conda-forge has no nvcc 11. With cudart linked statically, nvcc 12.0's code installs beside
 # cudatoolkit 11.8, but it needs a CUDA 12 driver.

@@ -17,6 +17,8 @@ set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
 add_library(apex SHARED ${sources})
 target_include_directories(apex PRIVATE ../include)
 target_link_options(apex PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map")
+# The library then loads beside any PyTorch, whichever C++ runtime that has brought.
+target_link_options(apex PRIVATE -static-libstdc++ -static-libgcc)
 set_target_properties(apex PROPERTIES
   SOVERSION ${abi_version}
   ${language}_STANDARD 17

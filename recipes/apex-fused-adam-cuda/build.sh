@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 set -euo pipefail
 
-"$PYTHON" -m pip install ./addon --no-deps --no-build-isolation
+"$PYTHON" -m pip install ./addons/this --no-deps --no-build-isolation

@@ -1,5 +1,5 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = "0.1.0" %}
+{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_APEX_FUSED_ADAM_CUDA", "local") %}
 
 package:
@@ -7,7 +7,8 @@ package:
   version: {{ version }}
 
 source:
-  - { path: ../../addons/apex-fused-adam-cuda, folder: addon }
+  - { path: ../../addons/apex-fused-adam-cuda, folder: addons/this }
+  - { path: ../../python/apex/__init__.py, folder: python/apex }
   - { path: ../../LICENSE }
 
 build:

@@ -1,7 +1,7 @@
 # Apart from apex, because fairseq changes its arithmetic whenever fused_adam_cuda imports. It reads
 # no variant key, so one build serves, and is tested with, every variant.
 context:
-  version: "0.1.0"
+  version: ${{ (load_from_file("../../python/apex/__init__.py") | split('__version__ = "'))[1] | split('"') | first }}
   digest: ${{ env.get("DIGEST_APEX_FUSED_ADAM_CUDA", default="local") }}
 
 package:
@@ -9,7 +9,9 @@ package:
   version: ${{ version }}
 
 source:
-  - { path: ../../addons/apex-fused-adam-cuda, target_directory: addon, use_gitignore: false }
+  - { path: ../../addons/apex-fused-adam-cuda, target_directory: addons/this, use_gitignore: false }
+  # Its pyproject.toml reads the version there.
+  - { path: ../../python/apex/__init__.py, target_directory: python/apex }
   - { path: ../../LICENSE }
 
 build:
@@ -45,3 +47,7 @@ about:
   summary: The module fused_adam_cuda, which switches fairseq to Apex's older Adam
   license: BSD-3-Clause
   license_file: LICENSE
+
+extra:
+  audit:
+    requires: [python]

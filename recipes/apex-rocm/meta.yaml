@@ -1,10 +1,10 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = "0.1.0" %}
+{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_APEX_ROCM", "local") %}
 {% set kernels_digest = environ.get("DIGEST_LIBAPEX", "local") %}
-{% set binding_digest = environ.get("DIGEST_LIBAPEX_TORCH_PIP", "local") %}
-{% set torch_tag = "pytorch" ~ pytorch | replace(".", "") %}
-{% set number = (pytorch | default("0.0")).split(".")[1] %}
+{% set cpu_digest = environ.get("DIGEST_LIBAPEX_CPU", "local") %}
+{% set number = toolkit[4:] | int if toolkit[:4] == "rocm" else 0 %}
+{% set aliases = "_pytorch27_pytorch28_pytorch29" if toolkit == "rocm63" else "" %}
 
 package:
   name: apex-rocm
@@ -19,7 +19,7 @@ build:
   skip: {{ toolkit[:4] != "rocm" }}
   noarch: python
   number: {{ number }}
-  string: {{ toolkit }}_{{ torch_tag }}_h{{ digest }}_{{ number }}
+  string: {{ toolkit }}_h{{ digest }}{{ aliases }}_{{ number }}
   script_env:
     - TOOLKIT={{ toolkit }}
     {% if toolkit[:4] == "rocm" %}
@@ -36,21 +36,12 @@ requirements:
   run:
     - python >=3.9
     - libapex =={{ version }} {{ toolkit }}_h{{ kernels_digest }}_*
-    - libapex-torch-pip =={{ version }} {{ torch_tag }}_h{{ binding_digest }}_*
+    - libapex-cpu =={{ version }} h{{ cpu_digest }}_*
   run_constrained:
     - apex <0.0a0
     - nvidia-apex <0.0a0
 
-test:
-  requires:
-    - pytorch {{ pytorch }}.* cpu*
-    - pytest
-    - hypothesis
-  commands:
-    - touch pytest.ini
-    - python -m pytest --pyargs apex.tests --junitxml=junit.xml
-
 about:
-  summary: Fused optimizers, layers and mixed precision for pip's PyTorch on AMD GPUs
+  summary: Fused optimizers, layers and mixed precision for PyTorch on AMD GPUs
   license: BSD-3-Clause
   license_file: LICENSE

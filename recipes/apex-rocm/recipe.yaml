@@ -1,13 +1,14 @@
 # Under the name apex, solvers would give this build to users who have no AMD GPU: no virtual
 # package tells them apart.
 context:
-  version: "0.1.0"
+  version: ${{ (load_from_file("../../python/apex/__init__.py") | split('__version__ = "'))[1] | split('"') | first }}
   digest: ${{ env.get("DIGEST_APEX_ROCM", default="local") }}
   kernels_digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
-  binding_digest: ${{ env.get("DIGEST_LIBAPEX_TORCH_PIP", default="local") }}
-  torch_tag: pytorch${{ pytorch | replace(".", "") }}
-  # The solver cannot see pip's PyTorch. Unless told, it takes the build for the newest.
-  number: ${{ (pytorch | split("."))[1] | int }}
+  cpu_digest: ${{ env.get("DIGEST_LIBAPEX_CPU", default="local") }}
+  # Solvers prefer the higher number, so the newest ROCm wins.
+  number: ${{ toolkit[4:] | int if toolkit[:4] == "rocm" else 0 }}
+  # Environment files select ROCm 6.3's build by these, as in "apex-rocm=*=*_pytorch28_*".
+  aliases: ${{ "_pytorch27_pytorch28_pytorch29" if toolkit == "rocm63" else "" }}
   rocm: ${{ rocm_version if toolkit[:4] == "rocm" else "" }}
 
 package:
@@ -23,7 +24,7 @@ build:
   skip: toolkit[:4] != "rocm"
   noarch: python
   number: ${{ number }}
-  string: ${{ toolkit }}_${{ torch_tag }}_h${{ digest }}_${{ number }}
+  string: ${{ toolkit }}_h${{ digest }}${{ aliases }}_${{ number }}
   script:
     file: build.sh
     env:
@@ -41,25 +42,17 @@ requirements:
     - python >=3.9
     # The very builds that this one is tested with.
     - libapex ==${{ version }} ${{ toolkit }}_h${{ kernels_digest }}_*
-    - libapex-torch-pip ==${{ version }} ${{ torch_tag }}_h${{ binding_digest }}_*
+    - libapex-cpu ==${{ version }} h${{ cpu_digest }}_*
   run_constraints:
     # These install the same import names.
     - apex <0.0a0
     - nvidia-apex <0.0a0
 
-tests:
-  - requirements:
-      # The GPU tests need pip's ROCm PyTorch, so they do not run here.
-      run:
-        - pytorch ${{ pytorch }}.* cpu*
-        - pytest
-        - hypothesis
-    script:
-      # Keeps pytest from adopting the configuration of a folder above this one.
-      - touch pytest.ini
-      - python -m pytest --pyargs apex.tests --junitxml=junit.xml
-
 about:
-  summary: Fused optimizers, layers and mixed precision for pip's PyTorch on AMD GPUs
+  summary: Fused optimizers, layers and mixed precision for PyTorch on AMD GPUs
   license: BSD-3-Clause
   license_file: LICENSE
+
+extra:
+  audit:
+    requires: [python, libapex, libapex-cpu]

@@ -1,10 +1,10 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = "0.1.0" %}
+{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_APEX", "local") %}
 {% set kernels_digest = environ.get("DIGEST_LIBAPEX", "local") %}
-{% set binding_digest = environ.get("DIGEST_LIBAPEX_TORCH", "local") %}
-{% set torch_tag = "pytorch" ~ pytorch | replace(".", "") %}
-{% set number = 100 + toolkit[4:] | int if toolkit[:4] == "cuda" else 0 %}
+{% set cpu_digest = environ.get("DIGEST_LIBAPEX_CPU", "local") %}
+{% set upgrade_digest = environ.get("DIGEST_LIBAPEX_UPGRADE", "local") %}
+{% set number = (toolkit[4:] | int) + (100 if toolkit[4:6] | int < 13 else 0) if toolkit[:4] == "cuda" else 0 %}
 
 package:
   name: apex
@@ -19,7 +19,7 @@ build:
   skip: {{ toolkit[:4] == "rocm" }}
   noarch: python
   number: {{ number }}
-  string: {{ toolkit }}_{{ torch_tag }}_h{{ digest }}_{{ number }}
+  string: {{ toolkit }}_h{{ digest }}_{{ number }}
   script_env:
     - TOOLKIT={{ toolkit }}
     {% if toolkit[:4] == "cuda" %}
@@ -35,23 +35,15 @@ requirements:
     - pip
   run:
     - python >=3.9
-    - pytorch {{ pytorch }}.* {{ toolkit }}*
-    - libapex-torch =={{ version }} {{ torch_tag }}_h{{ binding_digest }}_*
+    - libapex-cpu =={{ version }} h{{ cpu_digest }}_*
     {% if toolkit != "cpu" %}
     - libapex =={{ version }} {{ toolkit }}_h{{ kernels_digest }}_*
-    - __cuda
     {% endif %}
+    - libapex-torch
+    - libapex-upgrade =={{ version }} h{{ upgrade_digest }}_*
   run_constrained:
     - apex-rocm <0.0a0
     - nvidia-apex <0.0a0
-
-test:
-  requires:
-    - pytest
-    - hypothesis
-  commands:
-    - touch pytest.ini
-    - python -m pytest --pyargs apex.tests --junitxml=junit.xml
 
 about:
   summary: Fused optimizers, layers and mixed precision for PyTorch

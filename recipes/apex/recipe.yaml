@@ -1,12 +1,12 @@
 context:
-  version: "0.1.0"
+  version: ${{ (load_from_file("../../python/apex/__init__.py") | split('__version__ = "'))[1] | split('"') | first }}
   digest: ${{ env.get("DIGEST_APEX", default="local") }}
   kernels_digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
-  binding_digest: ${{ env.get("DIGEST_LIBAPEX_TORCH", default="local") }}
-  torch_tag: pytorch${{ pytorch | replace(".", "") }}
-  # Solvers prefer the higher number, so the newest CUDA that the driver allows wins: 229 for
-  # cuda129, 230 for cuda130.
-  number: ${{ 100 + toolkit[4:] | int if toolkit[:4] == "cuda" else 0 }}
+  cpu_digest: ${{ env.get("DIGEST_LIBAPEX_CPU", default="local") }}
+  upgrade_digest: ${{ env.get("DIGEST_LIBAPEX_UPGRADE", default="local") }}
+  # Solvers prefer the higher number. Any CUDA build serves the CPU too, so cpu has 0. cuda129 has
+  # 229, the most, and cuda130 only 130: CUDA 13 needs driver 580, and lacks Pascal and Volta.
+  number: ${{ (toolkit[4:] | int) + (100 if toolkit[4:6] | int < 13 else 0) if toolkit[:4] == "cuda" else 0 }}
 
 package:
   name: apex
@@ -21,7 +21,7 @@ build:
   skip: toolkit[:4] == "rocm"
   noarch: python
   number: ${{ number }}
-  string: ${{ toolkit }}_${{ torch_tag }}_h${{ digest }}_${{ number }}
+  string: ${{ toolkit }}_h${{ digest }}_${{ number }}
   script:
     file: build.sh
     env:
@@ -36,29 +36,27 @@ requirements:
     - hatchling
     - pip
   run:
+    # No PyTorch, so that the user's stays as it is, and no __cuda, so that a login node gets the
+    # build for the GPU nodes.
     - python >=3.9
-    # The flavour too: without it a solver may put CPU apex beside CUDA PyTorch.
-    - pytorch ${{ pytorch }}.* ${{ toolkit }}*
     # The very builds that this one is tested with.
-    - libapex-torch ==${{ version }} ${{ torch_tag }}_h${{ binding_digest }}_*
+    - libapex-cpu ==${{ version }} h${{ cpu_digest }}_*
     - if: toolkit != "cpu"
       then:
         - libapex ==${{ version }} ${{ toolkit }}_h${{ kernels_digest }}_*
-        - __cuda
+    # Both are empty. ../libapex-upgrade/recipe.yaml says how they keep an update from removing PyTorch.
+    - libapex-torch
+    - libapex-upgrade ==${{ version }} h${{ upgrade_digest }}_*
   run_constraints:
     # These install the same import names.
     - apex-rocm <0.0a0
     - nvidia-apex <0.0a0
 
-tests:
-  - requirements:
-      run: [pytest, hypothesis]
-    script:
-      # Keeps pytest from adopting the configuration of a folder above this one.
-      - touch pytest.ini
-      - python -m pytest --pyargs apex.tests --junitxml=junit.xml
-
 about:
   summary: Fused optimizers, layers and mixed precision for PyTorch
   license: BSD-3-Clause
   license_file: LICENSE
+
+extra:
+  audit:
+    requires: [python, libapex, libapex-cpu, libapex-torch, libapex-upgrade]

@@ -16,6 +16,8 @@ if [[ -n ${CCACHE_DIR:-} ]]; then
     packages=$(cd "$BUILD_PREFIX/conda-meta" && printf '%s\n' *.json | sha256sum)
     export CCACHE_BASEDIR=${SRC_DIR%/*} CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=string:${packages%% *}
     export CCACHE_IGNOREOPTIONS='-ccbin=* -fdebug-prefix-map=* --gcc-install-dir=* --rocm-*'
+    # Headers are hard links into the package cache, so a build beside this one changes their ctime.
+    export CCACHE_SLOPPINESS=include_file_ctime
     export CCACHE_STATSLOG=$SRC_DIR/ccache.log
 fi
 

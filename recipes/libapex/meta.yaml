@@ -1,5 +1,5 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = "0.1.0" %}
+{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_LIBAPEX", "local") %}
 {% set backend = toolkit[:4] %}
 
@@ -26,8 +26,15 @@ build:
     {% endif %}
     - CCACHE_DIR
   error_overlinking: true
+  missing_dso_whitelist:
+    - "**/libamdhip64.so*"
   ignore_run_exports:
     - cuda-version
+    - libgcc
+    - libgcc-ng
+    - libstdcxx
+    - libstdcxx-ng
+    - hip-runtime-amd
 
 requirements:
   build:
@@ -51,16 +58,13 @@ requirements:
     {% if backend == "rocm" %}
     - hip-runtime-amd {{ rocm_version }}.*
     {% endif %}
-  run:
-    {% if backend == "cuda" %}
-    - __cuda >={{ cuda_compiler_version.split(".")[0] }}
-    {% elif backend == "rocm" %}
-    - hip-runtime-amd {{ rocm_version }}.*
-    {% endif %}
 
 test:
   requires:
     - python
+    {% if backend == "rocm" %}
+    - hip-runtime-amd {{ rocm_version }}.*
+    {% endif %}
   commands:
     - python -c "import ctypes, sys; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
 

@@ -1,10 +1,9 @@
 context:
-  version: "0.1.0"
+  version: ${{ (load_from_file("../../python/apex/__init__.py") | split('__version__ = "'))[1] | split('"') | first }}
   digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
   # A recipe is rendered even for a variant that it skips, whose file lacks the other keys.
   backend: ${{ toolkit[:4] }}
   architectures: ${{ cuda_architectures if backend == "cuda" else hip_architectures if backend == "rocm" else "" }}
-  cuda_major: ${{ (cuda_compiler_version | split("."))[0] if backend == "cuda" else 0 }}
 
 package:
   name: libapex
@@ -30,6 +29,7 @@ build:
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default="") }}
   dynamic_linking:
     overlinking_behavior: error
+    missing_dso_allowlist: ["**/libamdhip64.so*"]
 
 requirements:
   build:
@@ -54,22 +54,24 @@ requirements:
     - if: backend == "rocm"
       then:
         - hip-runtime-amd ${{ rocm_version }}.*
-  run:
-    - if: backend == "cuda"
-      then:
-        # cudart is linked statically, and runs on any driver of its major version.
-        - __cuda >=${{ cuda_major }}
-    - if: backend == "rocm"
-      then:
-        - hip-runtime-amd ${{ rocm_version }}.*
   ignore_run_exports:
     by_name:
-      # No CUDA library is loaded at run time, so the environment may hold any CUDA.
+      # cudart and the C++ runtime are linked statically.
       - cuda-version
+      - libgcc
+      - libgcc-ng
+      - libstdcxx
+      - libstdcxx-ng
+      # PyTorch brings its own.
+      - hip-runtime-amd
 
 tests:
   - requirements:
-      run: [python]
+      run:
+        - python
+        - if: backend == "rocm"
+          then:
+            - hip-runtime-amd ${{ rocm_version }}.*
     script:
       # Without a GPU nothing else would load the library.
       - python -c "import ctypes, sys; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
@@ -83,3 +85,10 @@ extra:
   audit:
     gpu_code: ${{ architectures }}
     exports: ["apex_*"]
+    # The HIP runtime is the one that PyTorch has loaded.
+    imports:
+      - ${{ "hip*" if backend == "rocm" else "" }}
+      - ${{ "__hip*" if backend == "rocm" else "" }}
+    provided_by_host:
+      - ${{ "libamdhip64.so." ~ (rocm_version | split("."))[0] if backend == "rocm" else "" }}
+    requires: [__glibc]

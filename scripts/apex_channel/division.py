@@ -34,7 +34,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class SharedJob:
-    """Shared builds that need each other, and no others."""
+    """Shared builds that are built against each other, and against no others."""
 
     builds: list[Build]  # Dependencies first.
     users: list[VariantPlan]
@@ -58,10 +58,11 @@ class SharedJob:
 def shared_jobs(plans: list[VariantPlan]) -> list[SharedJob]:
     """The builds that several variants use, and the compiled ones that need no other build."""
     plans = [plan for plan in plans if plan.available]
-    builds = {build.id: build for plan in plans for build in plan.builds}
+    # By what they need only to run, a library that every toolkit pins would join all in one job.
+    builds = {build.id: build.alone() for plan in plans for build in plan.builds}
     uses = Counter(build.id for plan in plans for build in plan.builds)
     links = [
-        [*build.needs, build]
+        [*build.needs, *(one for one in builds.values() if one.digest == build.digest)]
         for build in builds.values()
         if uses[build.id] > 1 or (build.subdir != "noarch" and not build.needs)
     ]

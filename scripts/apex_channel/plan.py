@@ -148,17 +148,24 @@ class Planner:
         pairs = (self._pair(other) for other in self.variants if other.toolkit == variant.toolkit)
         if plan.available or any(pair.available for pair in pairs):
             return None
-        # A build that is the same beside another minor does not depend on PyTorch.
+        # Its own builds are the same beside another minor, and no other toolkit has them.
         major, minor = numbers(variant.pytorch)
-        other = Variant({**variant.values, "pytorch": f"{major}.{minor + 1}"})
+        later = Variant({**variant.values, "pytorch": f"{major}.{minor + 1}"})
         try:
-            same = {build.digest for build in builds_of(other, self.renderer)}
+            same = {build.digest for build in builds_of(later, self.renderer)}
         except InputError:  # The recipes have nothing for that minor.
             return None
-        builds = [b for b in plan.builds if {b.digest, *(n.digest for n in b.needs)} <= same]
+        others = {one.toolkit: one for one in self.variants if one.toolkit != variant.toolkit}
+        common = {build.digest for other in others.values() for build in self.builds(other)}
+        builds = [
+            build
+            for build in plan.builds
+            if {build.digest, *(need.digest for need in build.needs)} <= same
+            and build.digest not in common
+        ]
         # A noarch package has nothing to audit, so it stays only if a compiled one needs it.
         kept = {one.id for b in builds if b.subdir != "noarch" for one in [b, *b.needs]}
-        builds = [build for build in builds if build.id in kept]
+        builds = [build for build in plan.builds if build.id in kept]
         alone = self._solved(VariantPlan(variant, builds, None, is_toolkit_only=True))
         return alone if builds and alone.available else None
 
@@ -199,11 +206,15 @@ class Planner:
         return [self._with_pythons(p, [chosen[p.id]] if p.id in chosen else []) for p in plans]
 
     def _best_for_this_machine(self) -> Variant:
-        """The newest CUDA that the driver allows, and then the newest PyTorch."""
+        """Of those that the driver allows, the one that a solver prefers by its build number.
+
+        Among equals it is the newest CUDA, and then the newest PyTorch.
+        """
         reasons = []
         # No virtual package tells whether a machine has an AMD GPU.
         candidates = [variant for variant in self.variants if not variant.rocm]
-        for variant in sorted(candidates, key=lambda variant: variant.rank, reverse=True):
+        ranks = {v.id: (max(build.number for build in self.builds(v)), v.rank) for v in candidates}
+        for variant in sorted(candidates, key=lambda variant: ranks[variant.id], reverse=True):
             plan = self._pair(variant)
             obstacle = (
                 plan.obstacle

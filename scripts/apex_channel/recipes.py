@@ -4,11 +4,15 @@ A build's digest covers its rendered recipe, its input files, and the digests of
 that it pins or compiles against. Variants that agree on all of those share the build.
 Recipes read digests from the environment, so they are rendered with a placeholder for each,
 which is replaced once that digest is known.
+
+A recipe with a variant config of its own makes alternatives: builds that share a digest and
+differ in their number, for the solver to choose among. They are published together.
 """
 
 import graphlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +52,7 @@ class Build:
     needs: list["Build"]  # The builds that those name, directly or not, dependencies first.
     tests: list[RecipeTest]
     promises: dict[str, Any]  # What the recipe states under "extra: audit".
+    number: int = 0  # Solvers prefer the higher.
 
     @property
     def id(self) -> str:
@@ -61,6 +66,12 @@ class Build:
     @property
     def spec(self) -> str:
         return f"{self.name} =={self.version} {self.string}"
+
+    def alone(self) -> "Build":
+        """The same build, less the needs that only running it takes."""
+        names = {spec_name(spec) for kind in ("build", "host") for spec in self.requirements[kind]}
+        ids = {one.id for need in self.needs if need.name in names for one in [need, *need.needs]}
+        return replace(self, needs=[need for need in self.needs if need.id in ids])
 
     def forked(self, reason: str) -> "Build":
         """The same recipe under another digest, for a build that is given other packages."""
@@ -79,35 +90,38 @@ def spec_name(spec: str) -> str:
 
 
 def installed(builds: list[Build]) -> list[Build]:
-    """The builds of a variant, less those that only serve to build another."""
+    """The builds of a variant, less those that only serve to build another.
+
+    Of alternatives, it has the one that a solver prefers.
+    """
     needed = {need.name for build in builds for need in build.needs}
     names = {build.name for build in builds if build.name not in needed or build.tests}
     for build in reversed(builds):
         if build.name in names:
             names.update(map(spec_name, build.requirements["run"]))
-    return [build for build in builds if build.name in names]
+    return list({build.name: build for build in builds if build.name in names}.values())
 
 
 def builds_of(variant: Variant, renderer: Renderer) -> list[Build]:
     project = renderer.project
     folders = {path.parent.name: path.parent for path in project.recipe_files()}
     placeholders = {digest_variable(name): _placeholder(name) for name in folders}
-    rendered: dict[str, Any] = {}
-    for recipe in renderer.render(variant, placeholders):
+    rendered: dict[str, list[Any]] = {}
+    for recipe in sorted(renderer.render(variant, placeholders), key=_number):
         name = recipe["package"]["name"]
-        if name not in folders or name in rendered:
+        if name not in folders or _number(recipe) in map(_number, rendered.get(name, [])):
             raise InputError(
-                f'the package "{name}" must be built once per variant, by '
+                f'the package "{name}" must be built once per variant and build number, by '
                 f"{display(project.recipes / name / 'recipe.yaml')}. Give each package a folder "
                 "of its name, and keep variant keys in the variant files."
             )
-        rendered[name] = recipe
+        rendered.setdefault(name, []).append(recipe)
     if not rendered:
         raise InputError(f"every recipe skips {variant.id}. Remove the variant, or add a recipe.")
 
     graph = {
-        name: sorted(_required(recipe, "build", "host", "run") & rendered.keys() - {name})
-        for name, recipe in sorted(rendered.items())
+        name: sorted(_required(recipes, "build", "host", "run") & rendered.keys() - {name})
+        for name, recipes in sorted(rendered.items())
     }
     try:
         order = list(graphlib.TopologicalSorter(graph).static_order())
@@ -115,44 +129,51 @@ def builds_of(variant: Variant, renderer: Renderer) -> list[Build]:
         cycle = " -> ".join(error.args[1])
         raise InputError(f"the recipes require each other: {cycle}. Remove one link.") from error
 
-    builds: dict[str, Build] = {}
+    builds: list[Build] = []
     for name in order:
-        needed = {*graph[name], *(need.name for one in graph[name] for need in builds[one].needs)}
-        needs = [build for build in builds.values() if build.name in needed]
-        builds[name] = _make_build(rendered[name], folders[name], variant, needs, renderer)
-    return list(builds.values())
+        direct = [build for build in builds if build.name in graph[name]]
+        needed = {*graph[name], *(need.name for build in direct for need in build.needs)}
+        needs = [build for build in builds if build.name in needed]
+        builds += _make_builds(rendered[name], folders[name], variant, needs, renderer)
+    return builds
 
 
-def _make_build(
-    recipe: Any, folder: Path, variant: Variant, needs: list[Build], renderer: Renderer
-) -> Build:
-    name = recipe["package"]["name"]
-    sources = [source["path"] for source in recipe.get("source", []) if "path" in source]
+def _make_builds(
+    recipes: list[Any], folder: Path, variant: Variant, needs: list[Build], renderer: Renderer
+) -> Iterator[Build]:
+    name = folder.name
+    sources = [s["path"] for recipe in recipes for s in recipe.get("source", []) if "path" in s]
     inputs = renderer.inputs(folder, sources)
-    text = json.dumps(recipe, sort_keys=True)
+    texts = [json.dumps(recipe, sort_keys=True) for recipe in recipes]
     for need in needs:
-        text = text.replace(_placeholder(need.name), need.digest)
-    compiled_against = _required(recipe, "build", "host")
-    content = [text, inputs, [need.digest for need in needs if need.name in compiled_against]]
+        texts = [text.replace(_placeholder(need.name), need.digest) for text in texts]
+    compiled_against = _required(recipes, "build", "host")
+    content = [*texts, inputs, [need.digest for need in needs if need.name in compiled_against]]
     builder = renderer.builder.name
     digest = _digest(content if builder == BUILDERS[0] else [*content, builder])
-    recipe = json.loads(text.replace(_placeholder(name), digest))
     digests = {need.name: need.digest for need in needs} | {name: digest}
-    return Build(
-        name=name,
-        version=recipe["package"]["version"],
-        string=recipe["build"]["string"],
-        subdir="noarch" if recipe["build"].get("noarch") else str(Platform.current()),
-        digest=digest,
-        recipe=folder,
-        inputs=inputs,
-        variant=variant,
-        environment={digest_variable(name): digest for name, digest in digests.items()},
-        requirements={kind: _specs(recipe, kind) for kind in ("build", "host", "run")},
-        needs=needs,
-        tests=[_read_test(test, folder) for test in recipe.get("tests", [])],
-        promises=_read_promises(recipe, folder),
-    )
+    for text in texts:
+        recipe = json.loads(text.replace(_placeholder(name), digest))
+        yield Build(
+            name=name,
+            version=recipe["package"]["version"],
+            string=recipe["build"]["string"],
+            subdir="noarch" if recipe["build"].get("noarch") else str(Platform.current()),
+            digest=digest,
+            recipe=folder,
+            inputs=renderer.loaded(folder) | inputs,
+            variant=variant,
+            environment={digest_variable(name): digest for name, digest in digests.items()},
+            requirements={kind: _specs(recipe, kind) for kind in ("build", "host", "run")},
+            needs=needs,
+            tests=[_read_test(test, folder) for test in recipe.get("tests", [])],
+            promises=_read_promises(recipe, folder),
+            number=_number(recipe),
+        )
+
+
+def _number(recipe: Any) -> int:
+    return recipe["build"].get("number", 0)
 
 
 def _read_promises(recipe: Any, folder: Path) -> dict[str, Any]:
@@ -185,8 +206,8 @@ def _specs(section: Any, kind: str) -> list[str]:
     return [spec for spec in section.get("requirements", {}).get(kind, []) if isinstance(spec, str)]
 
 
-def _required(recipe: Any, *kinds: str) -> set[str]:
-    return {spec_name(spec) for kind in kinds for spec in _specs(recipe, kind)}
+def _required(recipes: list[Any], *kinds: str) -> set[str]:
+    return {spec_name(spec) for one in recipes for kind in kinds for spec in _specs(one, kind)}
 
 
 def _placeholder(name: str) -> str:

@@ -10,12 +10,15 @@ from typing import Any
 from apex_channel import __version__
 from apex_channel.builder import BUILDERS, Builder
 from apex_channel.builder.recipe_yaml import HIDDEN_FROM_RENDERING
+from apex_channel.files import sha256
 from apex_channel.inputs import Inputs, hash_inputs
 from apex_channel.layout import Project
 from apex_channel.memo import Memo, fingerprint
 from apex_channel.variants import Variant
 
 VARIABLE_USES = re.compile(r"""\benv\s*\.\s*\w+\s*\(\s*["']([^"']+)""")
+# A file that a recipe loads as it renders. The path is empty unless it is written out.
+LOADS = re.compile(r"""load_from_file\s*\(\s*(?:["']([^"']+)["']\s*\))?""")
 
 
 class Renderer:
@@ -24,14 +27,20 @@ class Renderer:
         self.builder = builder
         self._memo = memo
         self._hashes = Memo()
-        texts = [path.read_text("utf-8", errors="replace") for path in project.recipe_files()]
-        names = set(VARIABLE_USES.findall("".join(texts))).difference(HIDDEN_FROM_RENDERING)
+        texts = {p.parent: p.read_text("utf-8", errors="replace") for p in project.recipe_files()}
+        names = set(VARIABLE_USES.findall("".join(texts.values()))) - set(HIDDEN_FROM_RENDERING)
         variables = {name: os.environ.get(name) for name in names}
         program = shutil.which(BUILDERS[0])
         release = program and [os.stat(program).st_size, os.stat(program).st_mtime]
-        # A recipe can load other files as it renders. Those would lie outside this key.
-        self._is_cacheable = not any("load_from_file" in text for text in texts)
-        self._key = fingerprint([__version__, release, variables, hash_inputs(project.recipes, [])])
+        loads = {recipe: LOADS.findall(text) for recipe, text in texts.items()}
+        self._loaded = {
+            recipe: {path: sha256(recipe / path) for path in paths if (recipe / path).is_file()}
+            for recipe, paths in loads.items()
+        }
+        # A file whose path is computed would lie outside this key.
+        self._is_cacheable = all(map(all, loads.values()))
+        contents = [hash_inputs(project.recipes, []), list(self._loaded.values())]
+        self._key = fingerprint([__version__, release, variables, contents])
 
     def render(self, variant: Variant, env: Mapping[str, str]) -> list[Any]:
         return (self._memo if self._is_cacheable else self._hashes).recall(
@@ -41,3 +50,7 @@ class Renderer:
 
     def inputs(self, recipe: Path, sources: Sequence[str]) -> Inputs:
         return self._hashes.recall([str(recipe), sources], lambda: hash_inputs(recipe, sources))
+
+    def loaded(self, recipe: Path) -> Inputs:
+        """The files that it reads as it renders. They reach a digest by the rendered text alone."""
+        return self._loaded[recipe]

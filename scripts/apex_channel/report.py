@@ -26,13 +26,16 @@ STYLES: dict[Result | None, str] = {
 
 
 def plan_table(plans: list[VariantPlan]) -> Table:
+    """A build is listed with the first variant that makes it."""
     table = make_table("Variant", "Available", "Python", "Builds")
+    listed: set[str] = set()
     for plan in plans:
         state = "yes" if plan.available else f"no: {plan.obstacle}"
         if plan.is_toolkit_only:
             state = "no pair; built and audited, not published"
-        builds = "\n".join(build.id for build in plan.builds)
-        table.add_row(_name(plan), state, ", ".join(plan.pythons) or "-", builds)
+        builds = [b.id for b in plan.builds if plan.available and b.id not in listed]
+        listed.update(builds)
+        table.add_row(_name(plan), state, ", ".join(plan.pythons) or "-", "\n".join(builds) or "-")
     return table
 
 
@@ -64,7 +67,7 @@ def matrices_text(matrices: dict[str, object], as_json: bool) -> str:
 def uncovered_note(ids: list[str]) -> str:
     return (
         f"The channel has PyTorch builds that no variant covers: {', '.join(ids)}\n"
-        'To build for one, add its minor to "pytorch" in the variant file of its toolkit.'
+        'To test beside one, add its minor to "pytorch" in the variant file of its toolkit.'
     )
 
 

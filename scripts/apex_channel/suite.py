@@ -37,14 +37,18 @@ def install_variant(
 ) -> list[Build]:
     """Installs as a user would, from a channel that holds just the variant's packages.
 
-    Returns those of them that were installed.
+    Returns those of them that were installed, and their alternatives, which must solve too.
     """
-    specs = [build.spec for build in installed(plan.builds)] + plan.test_requirements
+    chosen = {build.name: build.spec for build in installed(plan.builds)}
+    others = [b for b in plan.builds if chosen.get(b.name, b.spec) != b.spec]
+    specs = plan.test_requirements
     specs += [f"python {python}.*"] if python else []
     # A CUDA variant is tested without a driver too. Its GPU tests then skip themselves.
     machine = with_cuda_driver(solver.machine, plan.variant.cuda)
     try:
-        records = solver.solve(specs, machine, first=[channel])
+        for other in others:
+            solver.solve([*(chosen | {other.name: other.spec}).values()], machine, first=[channel])
+        records = solver.solve([*chosen.values(), *specs], machine, first=[channel])
         install_logged(records, prefix, solver, log)
     except UnavailableError as error:
         raise SuiteError(f"the packages do not install: {error}") from error
@@ -61,7 +65,7 @@ def install_logged(records: list[RepoDataRecord], prefix: Path, solver: Solver, 
 
 def audit_packages(builds: list[Build], prefix: Path, log: Path) -> None:
     faults = []
-    for build in builds:
+    for build in installed(builds):
         with log.open("a", encoding="utf-8") as file:
             print(f"Auditing {build.id}", file=file)
         faults += audit(prefix, build.name, build.promises)

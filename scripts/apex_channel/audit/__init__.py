@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from apex_channel.audit import (
+    foreign_symbol,
     leaked_symbol,
     outside_path,
     symbol_too_new,
     undeclared_library,
+    unwanted_requirement,
     wrong_gpu_code,
 )
 from apex_channel.audit.elf import Damaged, is_elf, read_binary
@@ -25,6 +27,8 @@ CHECKS = (
     undeclared_library.check,
     symbol_too_new.check,
     leaked_symbol.check,
+    foreign_symbol.check,
+    unwanted_requirement.check,
 )
 
 
@@ -40,14 +44,12 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
     if name not in environment.names:
         return [f"{name} is not installed in {prefix}. Install it before auditing it."]
     files = [file for file in environment.files(name) if is_elf(environment.prefix / file)]
-    if not files:
-        return []
 
     faults, binaries = [], []
-    exports, gpu_code = promised.exports is not None, promised.gpu_code is not None
+    wanted = {key: getattr(promised, key) is not None for key in ("exports", "gpu_code", "imports")}
     for file in files:
         try:
-            if binary := read_binary(environment.prefix, file, exports=exports, gpu_code=gpu_code):
+            if binary := read_binary(environment.prefix, file, **wanted):
                 binaries.append(binary)
         except Damaged as error:
             faults.append(

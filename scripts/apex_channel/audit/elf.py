@@ -27,6 +27,7 @@ class Binary:
     versions: dict[str, tuple[str, ...]]  # the symbol versions asked of each library
     exports: tuple[str, ...]
     gpu_units: tuple[Unit, ...]
+    imports: tuple[str, ...] = ()  # the undefined symbols that it cannot do without, less glibc's
 
 
 def is_elf(path: Path) -> bool:
@@ -36,20 +37,22 @@ def is_elf(path: Path) -> bool:
         return stream.read(4) == b"\x7fELF"
 
 
-def read_binary(prefix: Path, path: str, *, exports: bool, gpu_code: bool) -> Binary | None:
-    """None for what the host does not load. Exports and GPU code are read only on request."""
+def read_binary(
+    prefix: Path, path: str, *, exports: bool, gpu_code: bool, imports: bool = False
+) -> Binary | None:
+    """None for what the host does not load. Symbols and GPU code are read only on request."""
     with (prefix / path).open("rb") as stream:
         try:
             elf: Any = ELFFile(stream)
             if elf["e_type"] not in ("ET_DYN", "ET_EXEC") or elf["e_machine"] in GPU_MACHINES:
                 return None
-            return _read(elf, path, exports, gpu_code)
+            return _read(elf, path, exports, gpu_code, imports)
         # On bad input pyelftools raises whatever its parsing runs into.
         except Exception as error:
             raise Damaged(str(error) or type(error).__name__) from error
 
 
-def _read(elf: Any, path: str, exports: bool, gpu_code: bool) -> Binary:
+def _read(elf: Any, path: str, exports: bool, gpu_code: bool, imports: bool) -> Binary:
     sections = list(elf.iter_sections())
     if not sections:
         raise Damaged("it has no section headers")
@@ -75,6 +78,7 @@ def _read(elf: Any, path: str, exports: bool, gpu_code: bool) -> Binary:
         versions=dict(_versions(elf)),
         exports=tuple(_exports(elf)) if exports and not is_program else (),
         gpu_units=tuple(_gpu_units(elf)) if gpu_code else (),
+        imports=tuple(_imports(elf)) if imports else (),
     )
 
 
@@ -101,6 +105,24 @@ def _exports(elf: Any) -> Iterator[str]:
                 and symbol.name not in LINKER_SYMBOLS
                 and not names_version
             ):
+                yield symbol.name
+
+
+def _imports(elf: Any) -> Iterator[str]:
+    of_glibc = {
+        version["vna_other"]
+        for table in elf.iter_sections("SHT_GNU_verneed")
+        for _, versions in table.iter_versions()
+        for version in versions
+        if version.name.startswith("GLIBC_")
+    }
+    versions = next(elf.iter_sections("SHT_GNU_versym"), None)
+    for table in elf.iter_sections("SHT_DYNSYM"):
+        for number, symbol in enumerate(table.iter_symbols()):
+            is_needed = (
+                symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL"
+            )
+            if is_needed and not (versions and versions.get_symbol(number)["ndx"] in of_glibc):
                 yield symbol.name
 
 

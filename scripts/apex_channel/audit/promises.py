@@ -1,14 +1,16 @@
 """What a recipe states under `extra: audit:`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
 
 from apex_channel.errors import InputError, did_you_mean
 
 CUDA_TARGET = re.compile(r"([1-9][0-9]{1,2}[af]?)(-real|-virtual)?")
 HIP_TARGET = re.compile(r"gfx[0-9a-f]+(-[0-9]+)?(-generic)?(:[a-z]+[+-])*")
 GPU_EXAMPLES = '"80-real;90" for CUDA or "gfx90a;gfx1100" for HIP'
+SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Promises:
     gpu_code: frozenset[str] | None  # sm_90, compute_90 (PTX), gfx90a
     exports: tuple[str, ...] | None
     provided_by_host: tuple[str, ...]
+    imports: tuple[str, ...] | None
+    requires: tuple[str, ...] | None
 
 
 def read_promises(stated: Mapping[str, object]) -> Promises:
@@ -33,7 +37,16 @@ def read_promises(stated: Mapping[str, object]) -> Promises:
         gpu_code=_gpu_code(stated.get("gpu_code")),
         exports=_names(stated, "exports", "mylib_*"),
         provided_by_host=_names(stated, "provided_by_host", "libcuda.so.1") or (),
+        imports=_names(stated, "imports", "Py*"),
+        requires=_names(stated, "requires", "__glibc"),
     )
+
+
+def unpromised(names: Iterable[str], globs: tuple[str, ...]) -> str:
+    """The first few names that no glob matches, as a message lists them. Empty if all match."""
+    found = sorted({name for name in names if not any(fnmatchcase(name, g) for g in globs)})
+    more = f" and {len(found) - SHOWN} more" if len(found) > SHOWN else ""
+    return ", ".join(found[:SHOWN]) + more
 
 
 def hip_target(text: str) -> str:

@@ -77,7 +77,7 @@ def make_entry(variant: str, packages: Hashes, trials: Iterable[Trial] = ()) -> 
 
 
 def top(entry: Entry) -> str:
-    """The package that a user asks for."""
+    """The variant's own package, which brings the others."""
     return next(reversed(entry["packages"]))
 
 
@@ -216,4 +216,13 @@ def with_stranded(yanked: set[str], records: Records) -> dict[str, str]:
 def latest(entries: Iterable[Entry], index: Records) -> list[Entry]:
     """Of each variant's builds, the one that a solver prefers."""
     ranked = sorted(entries, key=lambda entry: rank(index[top(entry)]))
-    return list({(one["id"], name_parts(top(one))[0]): one for one in ranked}.values())
+    best = {(one["id"], name_parts(top(one))[0]): one for one in ranked}
+    # A later release may have put a package of another name on top of the former top.
+    superseded = {
+        key
+        for entry in best.values()
+        for file in entry["packages"]
+        if (key := (entry["id"], name_parts(file)[0])) in best
+        and rank(index[file]) > rank(index[top(best[key])])
+    }
+    return [entry for key, entry in best.items() if key not in superseded]

@@ -67,6 +67,14 @@ def absent(hashes: Hashes, channel: Channel | Storage) -> list[str]:
 
 
 def in_order(entries: Sequence[Entry]) -> Hashes:
-    """Dependencies first, and the variants' own packages close together at the end."""
-    below = {f: sha for one in entries for f, sha in list(one["packages"].items())[:-1]}
-    return below | {file: sha for one in entries for file, sha in one["packages"].items()}
+    """Dependencies first, and like packages of all the variants close together.
+
+    A server offers each file as it arrives, and nobody should get a CPU build whose CUDA twin is
+    far behind.
+    """
+    depths: dict[str, int] = {}
+    for entry in entries:
+        for depth, file in enumerate(reversed(entry["packages"])):
+            depths[file] = max(depth, depths.get(file, 0))
+    hashes = {file: sha for one in entries for file, sha in one["packages"].items()}
+    return dict(sorted(hashes.items(), key=lambda pair: -depths[pair[0]]))

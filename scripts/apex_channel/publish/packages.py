@@ -129,34 +129,49 @@ class Dependencies:
                 yield self._matches[spec]
 
     def roots(self) -> list[str]:
-        """The packages of the names that no other requires."""
+        """The packages of the names that no other requires, and each variant's own.
+
+        The package of a variant in one release may have a name that a later release requires.
+        """
         specs = (spec for one in self._records.values() for spec in one.get("depends") or ())
-        required = set(map(_name, specs))
-        return [file for file, one in self._records.items() if one["name"] not in required]
+        names = set(map(_name, specs))
+        required = {one for file in self._records for choices in self.of(file) for one in choices}
+        return [
+            file
+            for file, one in self._records.items()
+            if one["name"] not in names or (variant_of(one["build"]) and file not in required)
+        ]
 
     def add_ons(self) -> dict[str, list[str]]:
         """The optional packages, the best last, each with the variants' packages that it fits.
 
-        An add-on names no variant and nothing requires it, but its constraints admit those.
+        An add-on names no variant and nothing requires it, but its constraints admit those, or
+        a package that they require.
         """
         found = {}
+        variants = (file for file, one in self._records.items() if variant_of(one["build"]))
+        closures = {file: set(self.closure(file)) for file in variants}
         for file in sorted(self.roots(), key=lambda file: rank(self._records[file])):
-            record = self._records[file]
-            specs = () if variant_of(record["build"]) else record.get("constrains") or ()
-            admitted = (one for spec in specs for one in self._match(spec))
-            if fits := [one for one in admitted if variant_of(self._records[one]["build"])]:
+            specs = () if file in closures else self._records[file].get("constrains") or ()
+            admitted = {one for spec in specs for one in self._match(spec)}
+            if fits := [one for one, closure in closures.items() if admitted & closure]:
                 found[file] = fits
         return found
 
     def closure(self, file: str) -> list[str]:
-        """The package, after the best match for each requirement of it and of those."""
+        """The package, after the best match for each requirement of it and of those.
+
+        A match comes with its alternatives, whose names differ only in the build number.
+        """
         seen: set[str] = set()
 
         def visit(one: str) -> Iterator[str]:
             if one not in seen:
                 seen.add(one)
                 for choices in self.of(one):
-                    yield from visit(choices[0])
+                    for choice in reversed(choices):
+                        if _less_number(choice) == _less_number(choices[0]):
+                            yield from visit(choice)
                 yield one
 
         return list(visit(file))
@@ -192,6 +207,11 @@ def best_add_ons(files: Collection[str], add_ons: Mapping[str, list[str]]) -> li
     """Of each name, the best add-on that fits one of these packages."""
     fitting = (one for one, fits in add_ons.items() if any(file in fits for file in files))
     return list({name_parts(one)[0]: one for one in fitting}.values())
+
+
+def _less_number(file: str) -> str:
+    """Only a name that holds a digest tells an alternative from an earlier build."""
+    return re.sub(r"(h[0-9a-f]{8})_[0-9]+(?=\.conda$)", r"\1", file)
 
 
 def _name(spec: str) -> str:

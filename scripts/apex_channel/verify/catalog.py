@@ -60,13 +60,20 @@ class Catalog:
                 "cuda129_pytorch210. Check --channel, or publish to it first."
             )
         by_file = {_file(one): one for one in self._records if is_package(_file(one))}
-        add_ons = Dependencies(
-            {f: json.loads(one.to_json()) for f, one in by_file.items()}
-        ).add_ons()
+        graph = Dependencies({f: json.loads(one.to_json()) for f, one in by_file.items()})
+        add_ons = graph.add_ons()
         releases = []
         for variant, named in newest.values():
-            fitting = best_add_ons([_file(one) for one in named.values()], add_ons)
-            releases.append(Release(variant, [*named.values()], [by_file[f] for f in fitting]))
+            # A later release may require a name that was the variant's own in an earlier one.
+            files = [file for file in map(_file, named.values()) if file in by_file]
+            needed = [by_file[need] for file in files for need in graph.closure(file)]
+            packages = [
+                one
+                for one in named.values()
+                if not any(n.name == one.name and _preference(n) > _preference(one) for n in needed)
+            ]
+            fitting = best_add_ons([_file(one) for one in packages], add_ons)
+            releases.append(Release(variant, packages, [by_file[f] for f in fitting]))
         return sorted(releases, key=lambda r: (r.variant.toolkit, numbers(r.variant.pytorch)))
 
     def own(self, records: list[RepoDataRecord]) -> list[RepoDataRecord]:

@@ -1,4 +1,0 @@
-#!/usr/bin/env bash
-set -euo pipefail
-
-install -D -t "$PREFIX/lib" "$BUILD_PREFIX"/lib/libapex-torch*.so

@@ -1,0 +1,2 @@
+# One build for each.
+environment: [new, upgraded]
