@@ -1,0 +1,80 @@
+// The fast path: what takes too long in Python, for plain tensors. A function here returns None
+// for any call that is out of the ordinary, and the base path then makes that call or its error.
+//
+// It knows PyTorch only by what apex/_fast.py has found at run time.
+#pragma once
+
+#include "apex/abi.h"
+#include "python.h"
+
+namespace apex::binding {
+
+// The shim's AtenTensorHandle, which is the address of an at::Tensor.
+using Handle = void* const*;
+
+struct Torch {
+  template <class T>
+  using Getter = int32_t (*)(Handle, T*);
+
+  // PyTorch's stable C shim, and its numbers for the dtypes of the ABI and for the devices.
+  Getter<void*> data_ptr;
+  Getter<int64_t> dim;
+  Getter<int64_t*> sizes, strides;
+  Getter<int32_t> dtype, device_type, device_index;
+  int32_t dtypes[4], cpu, gpu;
+  // The shim does not tell a view whose values are the negatives of its memory.
+  bool (*is_neg)(Handle);
+  // Where a Tensor object keeps its at::Tensor, in pointers from its start.
+  int64_t slot;
+  void* parallel;
+
+  PyObject *tensor_type, *parameter_type, *strided, *watchers;
+  PyObject *empty_like, *new_floats, *entry_point, *thread_count, *current_gpu, *stream;
+};
+
+extern Torch torch;
+
+// Devices are numbered as by Tensor.get_device().
+constexpr int32_t kCpu = -1;
+
+// Null unless the object is exactly a Tensor or a Parameter.
+inline Handle handle_of(PyObject* object) {
+  const bool plain = object->type == torch.tensor_type || object->type == torch.parameter_type;
+  return plain ? reinterpret_cast<Handle>(object) + torch.slot : nullptr;
+}
+
+// With many small tensors, most of the time goes into cache misses.
+inline void prefetch(PyObject* object) {
+  const Handle handle = handle_of(object);
+  for (int at = 0; handle && at < 256; at += 64)
+    __builtin_prefetch(static_cast<char*>(*handle) + at);
+}
+
+// A plain, floating tensor on the CPU or a GPU. The readers return false for any other object.
+struct Tensor {
+  ApexArray array;
+  int32_t device;
+  int64_t dim, count, *sizes, *strides;
+  bool contiguous;
+
+  // Only the dtype and the device.
+  bool read_kind(PyObject* object);
+  bool read(PyObject* object);
+
+  // Whether the elements fill their memory, in any order.
+  bool is_dense() const;
+  // Whether the same offset means the same index in both.
+  bool has_order_of(const Tensor& other) const;
+};
+
+// Whether no mode, tracer, transform or profiler would miss a call that goes round the dispatcher.
+bool is_unwatched();
+
+// The functions for Python. apex/_fast.py describes them.
+PyObject* is_direct(PyObject* const* arguments);
+PyObject* read_lists(PyObject* const* arguments);
+PyObject* gradients(PyObject* const* arguments);
+PyObject* norm_forward(PyObject* const* arguments);
+PyObject* norm_backward(PyObject* const* arguments);
+
+}  // namespace apex::binding
