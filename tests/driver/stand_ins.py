@@ -3,6 +3,14 @@
 import io
 import json
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+from apex_channel.builder import Builder
+from apex_channel.environments import Solver
+from apex_channel.indexing import update_indexes
+from apex_channel.layout import Project
+from apex_channel.variants import load_variants
+from toy import CHECKOUT
 
 EARLIER = 1_700_000_000_000
 
@@ -26,3 +34,38 @@ def add_package(
             entry = tarfile.TarInfo(path)
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text.encode()))
+
+
+def render_recipes(is_wanted):
+    """The real recipes for these variants, as JSON in which every digest is the word DIGEST."""
+    project, builder = Project(CHECKOUT), Builder(Solver())
+    names = [path.parent.name.upper().replace("-", "_") for path in project.recipe_files()]
+    digests = {f"DIGEST_{name}": "DIGEST" for name in names}
+    variants = filter(is_wanted, load_variants(project))
+    with ThreadPoolExecutor(2) as pool:
+        rendered = pool.map(lambda v: builder.render(project.recipes, v, digests), variants)
+        return json.dumps([recipe for recipes in rendered for recipe in recipes])
+
+
+def add_rendered(channel, rendered, digest="1", at=EARLIER):
+    for recipe in json.loads(rendered.replace("DIGEST", digest)):
+        build, needs = recipe["build"], recipe["requirements"]
+        pins = needs.get("run", []), needs.get("run_constraints", [])
+        name, version = recipe["package"]["name"], recipe["package"]["version"]
+        add_package(channel, name, version, build["string"], build["number"], *pins, at)
+
+
+def add_pytorch_channels(folder, files=None):
+    """The channels `pytorch` and `nvidia`, with the pins of their builds for CUDA 11.8."""
+    pytorch, nvidia = folder / "pytorch", folder / "nvidia"
+    add_package(nvidia, "cuda-cudart", "11.8.89")
+    add_package(pytorch, "pytorch-cuda", "11.8", "h7e8668a_6", 6, ["cuda-cudart >=11.8,<12.0"])
+    for flavour in ("cpu", "cuda"):
+        add_package(pytorch, "pytorch-mutex", "1.0", flavour)
+    python = "python >=3.11,<3.12.0a0"
+    with_cuda = [python, "pytorch-cuda >=11.8,<11.9", "pytorch-mutex 1.0 cuda"]
+    build = "py3.11_cuda11.8_cudnn9.1.0_0"
+    add_package(pytorch, "pytorch", "2.5.1", build, 0, with_cuda, ["cpuonly <0"], files=files)
+    add_package(pytorch, "pytorch", "2.5.1", "py3.11_cpu_0", 0, [python, "pytorch-mutex 1.0 cpu"])
+    for channel in (pytorch, nvidia):
+        update_indexes(channel)
