@@ -21,7 +21,7 @@ from apex_channel.errors import InputError
 from apex_channel.exchange import Exchange
 from apex_channel.factory import Factory
 from apex_channel.layout import CHANNEL_NAME, Output, exchange_folder
-from apex_channel.outcome import Outcome, exit_code
+from apex_channel.outcome import Outcome, exit_code, exit_code_of
 from apex_channel.pipeline import Pipeline
 from apex_channel.plan import AUTO, VariantPlan
 from apex_channel.progress import Progress, make_console
@@ -29,13 +29,16 @@ from apex_channel.publish.channels import Channel
 from apex_channel.publish.commands import KINDS, require_apart, target
 from apex_channel.publish.opening import open_channel
 from apex_channel.publish.targets import Target
+from apex_channel.wheels import outcome as wheel_report
+from apex_channel.wheels.from_variants import VariantWheels
+from apex_channel.wheels.outcome import WheelOutcome
 
 # For how long build-all trusts the solver's answers. plan always asks again.
 SOLVE_LIFETIME_SECONDS = 6 * 3600
 
 
 def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("build-all", help="build, test and publish the variants")
+    parser = commands.add_parser("build-all", help="build, test and publish variants and wheels")
     add_planning(parser)
     add_output(parser)
     parser.add_argument(
@@ -79,11 +82,15 @@ def _build_all(options: argparse.Namespace) -> int:
         channel.check()
     exchange = Exchange(options.exchange or (exchange_folder() if options.shard else None))
     choose = options.shard.plans if options.shard else list
-    outcomes = _run(options, choose, channel, exchange, writes_report=True)
+    outcomes, wheels = _run(options, choose, channel, exchange, publishes=True)
     console = make_console()
     console.print()
     console.print(report.outcome_table(outcomes) if outcomes else "This shard has no variant.")
-    return exit_code(outcomes, is_part=bool(options.shard))
+    if wheels:
+        console.print()
+        console.print(wheel_report.outcome_table(wheels))
+    results = {one.result for one in outcomes} | {one.result for one in wheels}
+    return exit_code_of(results, is_part=bool(options.shard))
 
 
 def _build_shared(options: argparse.Namespace) -> int:
@@ -96,7 +103,7 @@ def _build_shared(options: argparse.Namespace) -> int:
         return [plan for job in jobs for plan in job.plans()]
 
     channel = open_channel(Target.of_folder(Output(options.output).channel))
-    outcomes = _run(options, choose, channel, Exchange(None), writes_report=False)
+    outcomes, _ = _run(options, choose, channel, Exchange(None), publishes=False)
     return exit_code(outcomes, is_part=True)
 
 
@@ -105,8 +112,8 @@ def _run(
     choose: Callable[[list[VariantPlan]], list[VariantPlan]],
     channel: Channel,
     exchange: Exchange,
-    writes_report: bool,
-) -> list[Outcome]:
+    publishes: bool,
+) -> tuple[list[Outcome], list[WheelOutcome]]:
     """Every part plans the whole, so that it makes the choices that a single run would."""
     if options.shard and AUTO in options.only:
         raise InputError(f"--only {AUTO} differs between machines. With --shard, give a glob.")
@@ -120,15 +127,21 @@ def _run(
         require_available(plans)
     plans = choose(plans)
     with output.claim() as scratch, progress.live():
-        if writes_report:
+        if publishes:
             output.report.unlink(missing_ok=True)
+            output.wheels_report.unlink(missing_ok=True)
         factory = Factory(
             builder, progress, output, channel, scratch, compiler_cache(output), exchange
         )
-        outcomes = Pipeline(factory, solver, make_scheduler(options, output)).run(plans)
-        if writes_report:
-            report.write_report(outcomes, output.report)
-    return outcomes
+        scheduler = make_scheduler(options, output)
+        outcomes = Pipeline(factory, solver, scheduler).run(plans)
+        if not publishes:
+            return outcomes, []
+        report.write_report(outcomes, output.report)
+        wheels = VariantWheels(factory, solver, scheduler, planner.renderer.project).run(outcomes)
+        if wheels:
+            wheel_report.write_report(wheels, output.wheels_report)
+    return outcomes, wheels
 
 
 def _shard(text: str) -> Shard:

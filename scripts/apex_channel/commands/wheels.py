@@ -1,6 +1,7 @@
 """The command `wheels`."""
 
 import argparse
+import re
 
 from apex_channel.builder import BUILDERS
 from apex_channel.commands.build import SOLVE_LIFETIME_SECONDS
@@ -26,11 +27,12 @@ from apex_channel.plan import AUTO
 from apex_channel.progress import Progress, make_console
 from apex_channel.publish.opening import open_channel
 from apex_channel.publish.targets import Target
+from apex_channel.variants import FORMS
 from apex_channel.wheels.index import write_index
 from apex_channel.wheels.outcome import outcome_table, write_report
 from apex_channel.wheels.pip import Pip
 from apex_channel.wheels.pipeline import WheelPipeline
-from apex_channel.wheels.plan import ALL, WheelPlan, WheelPlanner
+from apex_channel.wheels.plan import ALL, OLDEST_MINOR, WheelPlan, WheelPlanner, is_served
 from apex_channel.wheels.sdist import build_sdist
 from apex_channel.wheels.venvs import Venvs, find_python
 
@@ -47,11 +49,12 @@ def add_command(commands: Commands) -> None:
     )
     parser.add_argument(
         "--torch",
+        type=_minor,
         action="append",
         default=[],
         metavar="MINOR",
         help=f"test beside this PyTorch, such as 2.11, or '{ALL}'; may be repeated (default: the "
-        "oldest and the newest)",
+        f"oldest from {OLDEST_MINOR} on, and the newest)",
     )
     parser.add_argument(
         "--python",
@@ -63,9 +66,7 @@ def add_command(commands: Commands) -> None:
         metavar="URL",
         help="test ROCm wheels beside PyTorch from URL/rocmX.Y, instead of from pip's own index",
     )
-    parser.add_argument(
-        "--strict", action="store_true", help="fail if a toolkit or a PyTorch minor is unavailable"
-    )
+    parser.add_argument("--strict", action="store_true", help="fail if a toolkit is unavailable")
     add_project(parser)
     add_output(parser)
     add_jobs(parser)
@@ -82,13 +83,9 @@ def _wheels(options: argparse.Namespace) -> int:
     progress = Progress(console)
     with progress.live(), progress.activity("plan"):
         wheel_planner = WheelPlanner(planner, pip, python.minor, options.torch, rocm_index)
-        plans, absent = wheel_planner.plan(options.only)
+        plans = wheel_planner.plan(options.only)
     if options.strict:
-        _require_available(plans, absent)
-    for minor, reason in absent.items():
-        progress.note(f"skip the binding for PyTorch {minor}: unavailable: {reason}")
-    if python.is_conda:
-        progress.note(f"{python.path} is conda's, so the tests do not use the system's libstdc++.")
+        _require_available(plans)
 
     with output.claim() as scratch, progress.live():
         output.wheels_report.unlink(missing_ok=True)
@@ -102,7 +99,8 @@ def _wheels(options: argparse.Namespace) -> int:
         write_report(outcomes, output.wheels_report)
         console.print()
         console.print(outcome_table(outcomes))
-        published = [one.wheel for one in outcomes if one.wheel and one.result == Result.PUBLISHED]
+        passed = (one.wheel for one in outcomes if one.result == Result.PUBLISHED)
+        published = [wheel.path for wheel in passed if wheel]
         if published:
             published.append(build_sdist(planner.renderer.project, output.wheels))
         if output.wheels.is_dir():
@@ -112,9 +110,15 @@ def _wheels(options: argparse.Namespace) -> int:
     return exit_code_of({outcome.result for outcome in outcomes})
 
 
-def _require_available(plans: list[WheelPlan], absent: dict[str, str]) -> None:
-    reasons = [f"PyTorch {minor}: {reason}" for minor, reason in absent.items()]
-    reasons += [f"{plan.toolkit}: {plan.obstacle}" for plan in plans if plan.obstacle]
-    if reasons:
+def _minor(text: str) -> str:
+    if text != ALL and not (re.fullmatch(FORMS["pytorch"][0], text) and is_served(text)):
+        raise argparse.ArgumentTypeError(
+            f"expected a minor release from {OLDEST_MINOR} on, such as 2.11, or {ALL}"
+        )
+    return text
+
+
+def _require_available(plans: list[WheelPlan]) -> None:
+    if reasons := [f"{plan.toolkit}: {plan.obstacle}" for plan in plans if plan.obstacle]:
         headline = "not all can be built and tested. Choose others with --only, or drop --strict."
         raise UnavailableError("\n".join([headline, *reasons]))

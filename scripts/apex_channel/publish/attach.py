@@ -17,9 +17,11 @@ from apex_channel.publish.wheels import toolkit_of
 def attach(folder: Path, tag: str, note: Note, dry_run: bool) -> None:
     """Replaces nothing, so running it again completes an interrupted call."""
     if not tag or tag.startswith("-"):
-        raise InputError(f'"{tag}" is not a tag. Give --tag one such as v0.1.0.')
+        raise InputError(f'"{tag}" is not a tag. Give --tag one such as v0.2.0.')
     if not (records := passed_wheels.recorded(folder)):
-        raise InputError(f"{display(folder)} holds no tested wheel. Run wheels, or check --output.")
+        raise InputError(
+            f"{display(folder)} holds no tested wheel. Run build-all, or check --output."
+        )
     if not shutil.which("gh"):
         raise InputError("attach needs GitHub's program gh. Install it: pixi global install gh")
     offers = [offer_wheel(folder, file, wheel) for file, wheel in records.items()]

@@ -52,16 +52,23 @@ def choose_wheels(
                 f"{first[one.file].origin} and {one.origin} hold different builds of {one.file}. "
                 "Leave one out."
             )
+    is_one = len(first) == 1
     for file, held in channel.catalog().wheels.items():
         if file in first and held["yanked"] is not None:
             note(f"leave out {first.pop(file).file}: it is yanked")
         elif file in first and held["sha256"] != first[file].wheel["sha256"]:
-            if toolkit_of(file) or len(first) == 1:
+            if toolkit_of(file) or is_one:
                 raise overwrite_error(file, channel.name)  # Even if its file was deleted.
             # Packages and wheels of changed sources get new names, but an sdist's is its version.
             del first[file]
             note(f"leave out {file}: an sdist of other sources is published. Raise the version.")
-    return {file: one.wheel for file, one in first.items()}
+    wheels = {file: one.wheel.copy() for file, one in first.items()}
+    for one in offers:  # Each shard has tested the same wheel in its own way.
+        if wheel := wheels.get(one.file):
+            wheel["tests"] = wheel["tests"] + [
+                t for t in one.wheel["tests"] if t not in wheel["tests"]
+            ]
+    return wheels
 
 
 def stage_wheels(

@@ -21,7 +21,7 @@ SDIST_FILE = re.compile(rf"{WHEELS}/()apex-([\w.]+)\.tar\.gz", re.A)
 class Wheel(TypedDict):
     sha256: str
     requires_python: str
-    tests: list[dict[str, Any]]  # As the command `wheels` records them. An sdist has none.
+    tests: list[dict[str, Any]]  # As its record in output/wheels has them. An sdist has none.
     yanked: str | None  # The reason.
 
 

@@ -1,1 +1,1 @@
-"""Wheels for a PyTorch from pip, their sdist and their index."""
+"""Wheels, which hold the files of a toolkit's conda packages, their sdist and their index."""

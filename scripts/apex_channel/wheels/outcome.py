@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.table import Table
 from rich.text import Text
@@ -11,18 +12,24 @@ from apex_channel.files import replacing
 from apex_channel.junit import counts_text
 from apex_channel.outcome import Check, Result
 from apex_channel.progress import duration
+from apex_channel.publish.packages import Hashes
 from apex_channel.report import STYLES, gpu_status, make_table, tallies
 from apex_channel.wheels.plan import WheelPlan
 
 REPORT_FORMAT = 1
 
 
+class Packed(NamedTuple):
+    path: Path
+    sha256: str
+    packages: Hashes  # The conda packages that its files are from.
+
+
 @dataclass
 class WheelOutcome:
     plan: WheelPlan
     result: Result | None = None  # None for as long as every stage passes.
-    wheel: Path | None = None
-    sha256: str | None = None
+    wheel: Packed | None = None
     build_seconds: float = 0.0
     checks: dict[str, Check] = field(default_factory=dict)  # By PyTorch's version.
 
@@ -34,7 +41,7 @@ def outcome_table(outcomes: list[WheelOutcome]) -> Table:
         for number, (torch, check) in enumerate((outcome.checks or {"-": Check(None)}).items()):
             assert outcome.result is not None
             text = outcome.result.value
-            if outcome.result == Result.TEST_FAILED and not check.failure:
+            if outcome.result == Result.TEST_FAILED and check.python and not check.failure:
                 text = "passed, not published"  # It failed beside another PyTorch.
             seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
             table.add_row(
@@ -61,9 +68,9 @@ def _entry(outcome: WheelOutcome) -> dict[str, object]:
         "toolkit": outcome.plan.toolkit,
         "result": outcome.result.value,
         "reason": outcome.plan.obstacle,
-        "file": outcome.wheel.name if outcome.wheel else None,
-        "sha256": outcome.sha256,
-        "bindings": list(outcome.plan.bindings),
+        "file": outcome.wheel.path.name if outcome.wheel else None,
+        "sha256": outcome.wheel.sha256 if outcome.wheel else None,
+        "bindings": [],  # Of single PyTorch minors. Format 1 has the field, and no wheel has any.
         "checks": [
             {
                 "python": check.python,

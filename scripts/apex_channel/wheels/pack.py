@@ -5,92 +5,92 @@ import csv
 import hashlib
 import io
 import json
-import platform
-import re
 import shutil
 import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rattler.package_streaming import extract
 
 from apex_channel.errors import BuildError
+from apex_channel.files import sha256
 from apex_channel.recipes import DIGEST_LENGTH
 from apex_channel.store import Store
-from apex_channel.versions import numbers
+from apex_channel.wheels import manylinux
 from apex_channel.wheels.plan import WheelPlan
 
 # Raised when the same packages would give another wheel.
-FORMAT = 1
-# That of PyTorch's own wheels, so the wheel installs wherever they do.
-GLIBC = "2.28"
-TAG = f"py3-none-manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"
+FORMAT = 2
 LIBRARIES = "apex/lib"
-# What pip added when the recipe installed the modules.
-INSTALLED = ("INSTALLER", "RECORD", "REQUESTED", "direct_url.json")
+# What pip added when the recipe installed the modules, and what describes that install's wheel.
+DROPPED = ("INSTALLER", "RECORD", "REQUESTED", "direct_url.json", "WHEEL")
 
 
-def pack(plan: WheelPlan, store: Store, scratch: Path) -> Path:
-    """Returns the wheel, which is written into `scratch`."""
-    unpacked = {build.id: scratch / build.id for build in plan.builds}
+def unpack(plan: WheelPlan, store: Store, scratch: Path) -> list[Path]:
+    """The folder of each package, in the order of the plan's builds."""
     for build in plan.builds:
         try:
-            extract(store.path(build), unpacked[build.id])
+            extract(store.path(build), scratch / build.id)
         except Exception as error:  # py-rattler exports no type for these errors.
             raise BuildError(
                 f"cannot unpack {build.id}: {error}. Check the disk, run `clean`, and run again."
             ) from error
-    modules = unpacked[plan.modules.build.id]
-    root = modules / "site-packages"
+    return [scratch / build.id for build in plan.builds]
+
+
+def pack(plan: WheelPlan, packages: Sequence[Path], scratch: Path) -> Path:
+    """Takes the unpacked packages, and returns the wheel, which is written into `scratch`."""
+    *compiled, modules = packages
+    root = scratch / "wheel"
+    infos = list(modules.glob("site-packages/apex-*.dist-info"))
+    if len(infos) != 1:
+        raise BuildError(
+            f"{plan.modules.id} is not the noarch Python package apex. Check its recipe."
+        )
+    shutil.copytree(modules / "site-packages", root)
     (root / LIBRARIES).mkdir(exist_ok=True)
-    for folder in unpacked.values():
+    for folder in compiled:
         for library in folder.glob("lib/libapex*"):
             shutil.copy(library, root / LIBRARIES)
-    _describe(root / "apex", plan)
+    glibc = manylinux.least_glibc(root / LIBRARIES)
+    _describe(root / "apex", plan, glibc)
 
-    version = f"{plan.modules.build.version}+{plan.toolkit}"
-    (info,) = root.glob("apex-*.dist-info")
-    info = info.rename(root / f"apex-{version}.dist-info")
-    for name in INSTALLED:
+    version = f"{plan.modules.version}+{plan.toolkit}"
+    info = (root / infos[0].name).rename(root / f"apex-{version}.dist-info")
+    for name in DROPPED:
         (info / name).unlink(missing_ok=True)
     shutil.copytree(modules / "info" / "licenses", info / "licenses", dirs_exist_ok=True)
-    _amend_metadata(info, version, list(plan.bindings))
-    (info / "WHEEL").unlink()
+    _amend_metadata(info, version)
+    wheel = scratch / "unnamed.whl"
+    _add(wheel, root, _files(root), zipfile.ZIP_DEFLATED)
 
     # Of two wheels of one version pip takes the higher build tag, so that starts with the time of
-    # the newest package. Its digest gives other contents another name.
-    indexes = (json.loads((one / "info" / "index.json").read_bytes()) for one in unpacked.values())
+    # the newest package. Its digest is of the compressed bytes, and the rest is not compressed, so
+    # that shards with different zlibs never give one name to two files.
+    indexes = (json.loads((one / "info" / "index.json").read_bytes()) for one in packages)
     newest = time.gmtime(max(index["timestamp"] for index in indexes) // 1000)
-    digest = hashlib.sha256(_record(root).encode()).hexdigest()[:DIGEST_LENGTH]
-    build_tag = f"{time.strftime('%Y%m%d%H%M%S', newest)}h{digest}"
+    build_tag = f"{time.strftime('%Y%m%d%H%M%S', newest)}h{sha256(wheel)[:DIGEST_LENGTH]}"
+    platforms = manylinux.platforms(glibc)
     fields = ["Wheel-Version: 1.0", "Generator: apex-channel", "Root-Is-Purelib: false"]
-    (info / "WHEEL").write_text("\n".join([*fields, f"Build: {build_tag}", f"Tag: {TAG}", ""]))
+    fields += [f"Build: {build_tag}", *(f"Tag: py3-none-{one}" for one in platforms)]
+    (info / "WHEEL").write_text("\n".join([*fields, ""]))
     record = f"{_record(root)}{info.name}/RECORD,,\n"
     (info / "RECORD").write_text(record, encoding="utf-8")
-    return _zip(root, scratch / f"apex-{version}-{build_tag}-{TAG}.whl")
+    _add(wheel, root, [f"{info.name}/WHEEL", f"{info.name}/RECORD"], zipfile.ZIP_STORED)
+    return wheel.rename(scratch / f"apex-{version}-{build_tag}-py3-none-{'.'.join(platforms)}.whl")
 
 
-def torch_range(minors: Sequence[str]) -> str:
-    """Admits these minors and no other."""
-    versions = sorted(map(numbers, minors))
-    (major, first), (last_major, last) = versions[0], versions[-1]
-    # Nobody can know how many minors an earlier major had.
-    end = max(minor for one, minor in versions if one == major)
-    gaps = [f"!={major}.{n}.*" for n in range(first, end) if (major, n) not in versions]
-    return ",".join([f">={major}.{first}", f"<{last_major}.{last + 1}", *gaps])
-
-
-def _describe(package: Path, plan: WheelPlan) -> None:
+def _describe(package: Path, plan: WheelPlan, glibc: str) -> None:
     """Replaces the conda package's build.json."""
     options = {
         "packaging": "wheel",
         "toolkit": plan.toolkit,
         "toolkit-version": plan.variant.cuda or plan.variant.rocm or "",
-        "architectures": plan.kernels.build.promises.get("gpu_code", "") if plan.kernels else "",
-        "glibc": GLIBC,
+        "architectures": plan.kernels.promises.get("gpu_code", "") if plan.kernels else "",
+        "glibc": glibc,
     }
     command = [sys.executable, "-I", str(package / "_build.py"), str(package)]
     command += [f"--{name}={value}" for name, value in options.items()]
@@ -99,17 +99,15 @@ def _describe(package: Path, plan: WheelPlan) -> None:
         raise BuildError(f"cannot write build.json. Check the variant file.\n{result.stderr}")
 
 
-def _amend_metadata(info: Path, version: str, minors: Sequence[str]) -> None:
+def _amend_metadata(info: Path, version: str) -> None:
     head, _, body = (info / "METADATA").read_text("utf-8").partition("\n\n")
-    replaced = re.compile(r"License-File:|Requires-Dist: torch(?![\w.-])")
     lines = [
         f"Version: {version}" if line.startswith("Version:") else line
         for line in head.splitlines()
-        if not replaced.match(line)
+        if not line.startswith("License-File:")
     ]
     lines += [f"License-File: {name}" for name in _files(info / "licenses")]
-    lines += [f"Requires-Dist: torch{torch_range(minors)}", "", body]
-    (info / "METADATA").write_text("\n".join(lines), encoding="utf-8")
+    (info / "METADATA").write_text("\n".join([*lines, "", body]), encoding="utf-8")
 
 
 def _files(root: Path) -> list[str]:
@@ -128,10 +126,9 @@ def _record(root: Path) -> str:
     return text.getvalue()
 
 
-def _zip(root: Path, wheel: Path) -> Path:
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for name in _files(root):
+def _add(wheel: Path, root: Path, names: Iterable[str], compression: int) -> None:
+    with zipfile.ZipFile(wheel, "a") as archive:
+        for name in names:
             entry = zipfile.ZipInfo(name)  # Dated 1980, whatever the file says.
             entry.external_attr = (0o100755 if name.startswith(LIBRARIES) else 0o100644) << 16
-            archive.writestr(entry, (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
-    return wheel
+            archive.writestr(entry, (root / name).read_bytes(), compression)

@@ -60,36 +60,26 @@ class Pip:
         # Everything goes into a venv that is not the running one.
         self._variables |= {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
 
-    def torches(self, python: str, index: str | None = None, minor: str = "") -> list[Torch]:
-        """The releases, of `minor` if given, that have a wheel for that Python on this machine."""
+    def torches(self, python: str, index: str | None, minors: Iterable[str]) -> list[Torch]:
+        """The releases that have a wheel for that Python on this machine.
+
+        An earlier run's list is not trusted if it is empty or lacks one of `minors`, which may have
+        been released since.
+        """
         key = ["torch", self._settings, python, index]
-
-        def among(versions: list[str]) -> list[Torch]:
-            return [Torch(one, index) for one in versions if minor in ("", minor_release(one))]
-
-        # That there is none is never taken from an earlier run: it may have been released since.
-        if found := among(self._memo.get(key) or []):
-            return found
-        versions = self._fresh.recall(key, lambda: self._list(python, index))
-        self._memo.put(key, versions)
-        return among(versions)
-
-    def download(self, torch: Torch, python: str, folder: Path, log: Path) -> Path:
-        """The wheel alone. pip holds it to the hash that the index gives."""
-        options = ["--no-deps", f"--python-version={python}", f"--dest={folder}", *FETCHING]
-        self._run(["download", *options, *torch.arguments], folder, log)
-        (wheel,) = folder.glob("torch-*.whl")
-        return wheel
+        versions = self._memo.get(key)
+        if not versions or not set(map(minor_release, versions)).issuperset(minors):
+            versions = self._fresh.recall(key, lambda: self._list(python, index))
+            self._memo.put(key, versions)
+        return [Torch(one, index) for one in versions]
 
     def install(self, venv: Path, arguments: Iterable[str], log: Path) -> None:
         python = f"--python={venv / 'bin' / 'python'}"
-        self._run([python, "install", "--no-compile", *FETCHING, *arguments], venv, log)
-
-    def _run(self, arguments: list[str], folder: Path, log: Path) -> None:
+        command = [*PIP, python, "install", "--no-compile", *FETCHING, *arguments]
         # /tmp is often too small for PyTorch.
-        with scratch_folder(folder) as scratch:
+        with scratch_folder(venv) as scratch:
             variables = self._variables | {"TMPDIR": str(scratch)}
-            if status := run_logged([*PIP, *arguments], log, Path.cwd(), variables):
+            if status := run_logged(command, log, Path.cwd(), variables):
                 raise UnavailableError(f"pip ended with status {status}. {PIP_REMEDY}")
 
     @cached_property

@@ -3,58 +3,53 @@
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from apex_channel.environments import Machine, cuda_driver
 from apex_channel.errors import InputError, did_you_mean
-from apex_channel.factory import Supply
 from apex_channel.files import display
 from apex_channel.plan import AUTO, Planner
-from apex_channel.pythons import PYTHONS
 from apex_channel.recipes import Build
 from apex_channel.upstream import Downloads
 from apex_channel.variants import Variant
 from apex_channel.versions import numbers
-from apex_channel.wheels import libtorch
 from apex_channel.wheels.pip import Pip, Torch
 
-# Before this, pip's PyTorch used the C++ ABI from before C++11.
-OLDEST_MINOR = "2.7"
+OLDEST_MINOR = "2.1"
 ALL = "all"
-KERNELS, BINDING, MODULES = ("libapex",), ("libapex-torch",), ("apex", "apex-rocm")
-
-
-@dataclass(frozen=True)
-class Part:
-    """A conda package whose files go into a wheel."""
-
-    build: Build
-    obstacle: str | None
-    downloads: Downloads
-    supplies: Sequence[Supply] = ()
+KERNELS, HOST, MODULES = ("libapex",), ("libapex-cpu",), ("apex", "apex-rocm")
 
 
 @dataclass(frozen=True)
 class WheelPlan:
+    """The conda packages whose files make a toolkit's wheel."""
+
     variant: Variant  # Any one of the toolkit.
-    modules: Part
-    kernels: Part | None
-    bindings: dict[str, Part]  # By PyTorch minor, the oldest first.
-    torches: list[Torch] = field(default_factory=list)  # It is tested beside each.
+    kernels: Build | None
+    host: Build
+    modules: Build
+    downloads: dict[str, Downloads] = field(default_factory=dict)  # To build each, by its id.
+    torches: list[Torch] = field(default_factory=list)  # `wheels` tests it beside each.
     obstacle: str | None = None
+
+    @staticmethod
+    def of(variant: Variant, builds: Sequence[Build]) -> "WheelPlan | None":
+        """None if a variant's builds are not those of apex."""
+        kernels, host, modules = (
+            next((build for build in builds if build.name in names), None)
+            for names in (KERNELS, HOST, MODULES)
+        )
+        if host and modules and (kernels or not (variant.cuda or variant.rocm)):
+            return WheelPlan(variant, kernels, host, modules)
+        return None
 
     @property
     def toolkit(self) -> str:
         return self.variant.toolkit
 
     @property
-    def parts(self) -> list[Part]:
-        """Those that take longest come first."""
-        return [*filter(None, [self.kernels]), *self.bindings.values(), self.modules]
-
-    @property
     def builds(self) -> list[Build]:
-        return [part.build for part in self.parts]
+        """Those that take longest come first."""
+        return [*filter(None, [self.kernels]), self.host, self.modules]
 
 
 def select(variants: list[Variant], patterns: Sequence[str], machine: Machine) -> list[Variant]:
@@ -81,6 +76,10 @@ def runs_on(variant: Variant, machine: Machine) -> bool:
     return numbers(variant.cuda or "0")[0] <= numbers(cuda_driver(machine) or "0")[0]
 
 
+def is_served(minor: str) -> bool:
+    return numbers(minor) >= numbers(OLDEST_MINOR)
+
+
 @dataclass
 class WheelPlanner:
     planner: Planner
@@ -89,68 +88,25 @@ class WheelPlanner:
     tested: Sequence[str]  # PyTorch minors, or ALL. Empty for the oldest and the newest.
     rocm_index: str | None
 
-    def plan(self, patterns: Sequence[str]) -> tuple[list[WheelPlan], dict[str, str]]:
-        """Also returns the minors that no wheel can have a binding for, with the reasons."""
+    def plan(self, patterns: Sequence[str]) -> list[WheelPlan]:
         toolkits = select(self.planner.variants, patterns, self.planner.upstream.machine)
-        minors = self._minors()
-        found = dict(zip(minors, self.planner.map(self._binding, minors.values()), strict=True))
-        bindings = {minor: part for minor, part in found.items() if not part.obstacle}
-        absent = {minor: part.obstacle for minor, part in found.items() if part.obstacle}
-        return self.planner.map(partial(self._wheel, bindings), toolkits), absent
+        return self.planner.map(self._wheel, toolkits)
 
-    def _minors(self) -> dict[str, Variant]:
-        """A binding knows no toolkit, so a minor that any variant file lists is in every wheel."""
-        variants = sorted(self.planner.variants, key=lambda v: (numbers(v.pytorch), v.rank))
-        minors: dict[str, Variant] = {}
-        for variant in variants:
-            if numbers(variant.pytorch) >= numbers(OLDEST_MINOR):
-                minors.setdefault(variant.pytorch, variant)
-        if not minors:
+    def _wheel(self, variant: Variant) -> WheelPlan:
+        plan = WheelPlan.of(variant, self.planner.builds(variant))
+        if plan is None:
             raise InputError(
-                f'wheels start with PyTorch {OLDEST_MINOR}. Add a minor from there on to "pytorch" '
-                "in a variant file."
+                f"{display(self.planner.renderer.project.recipes)} does not build what the "
+                f"{variant.toolkit} wheel is made of: {' or '.join(MODULES)}, {HOST[0]}, and for a "
+                f"GPU {KERNELS[0]}. Check --project."
             )
-        if unknown := [minor for minor in self.tested if minor not in (*minors, ALL)]:
-            raise InputError(
-                f'--torch "{unknown[0]}" is no minor that wheels have a binding for. Choose from '
-                f"{', '.join(minors)}, or {ALL}."
-            )
-        return minors
-
-    def _part(self, variant: Variant, names: Sequence[str]) -> Part:
-        build = next((one for one in self.planner.builds(variant) if one.name in names), None)
-        if build is None:
-            raise InputError(
-                f"{display(self.planner.renderer.project.recipes)} builds no {' or '.join(names)} "
-                f"for {variant.id}, and a wheel is made of that. Check --project."
-            )
-        solution = self.planner.solve_build(build, ())
-        # Its needs are pins for run time, which a wheel has no use for.
-        return Part(replace(build, needs=[]), solution.obstacle, solution.downloads)
-
-    def _binding(self, variant: Variant) -> Part:
-        part = self._part(variant, BINDING)
-        if not part.obstacle:
-            return part
-        solution = self.planner.solve_build(part.build, [libtorch.NAME])
-        if solution.obstacle:
-            return replace(part, obstacle=solution.obstacle)
-        # The headers are the same for every Python.
-        for python in dict.fromkeys([self.python, *reversed(PYTHONS)]):
-            if found := self.pip.torches(python, minor=variant.pytorch):
-                torch = max(found, key=lambda t: (t.flavour == "cpu", t.release))  # The smallest.
-                supply = partial(libtorch.supply, self.pip, torch, python)
-                return Part(part.build.forked("pip"), None, solution.downloads, [supply])
-        return replace(part, obstacle=f"neither conda-forge nor pip has PyTorch {variant.pytorch}.")
-
-    def _wheel(self, bindings: dict[str, Part], variant: Variant) -> WheelPlan:
-        kernels = self._part(variant, KERNELS) if variant.cuda or variant.rocm else None
-        plan = WheelPlan(variant, self._part(variant, MODULES), kernels, bindings)
-        obstacles = [part.obstacle for part in plan.parts if part.obstacle]
-        if obstacles or not bindings:
-            return replace(plan, obstacle=next(iter(obstacles), "no binding can be built."))
+        own = {build.name for build in plan.builds}
+        solutions = {build.id: self.planner.solve_build(build, own) for build in plan.builds}
+        if obstacles := [one.obstacle for one in solutions.values() if one.obstacle]:
+            return replace(plan, obstacle=obstacles[0])
+        plan = replace(plan, downloads={name: one.downloads for name, one in solutions.items()})
         offered = self._offered(variant)
-        usable = [minor for minor in bindings if minor in offered]
+        usable = sorted(filter(is_served, offered), key=numbers)
         wanted = {*usable[:1], *usable[-1:]}
         if self.tested:
             wanted = {*self.tested, *(usable if ALL in self.tested else [])} - {ALL}
@@ -163,7 +119,7 @@ class WheelPlanner:
         index = (
             f"{self.rocm_index}/rocm{variant.rocm}" if self.rocm_index and variant.rocm else None
         )
-        torches = self.pip.torches(self.python, index)
+        torches = self.pip.torches(self.python, index, set(self.tested) - {ALL})
         if variant.rocm:
             kinds = ("cpu", f"rocm{numbers(variant.rocm)[0]}.")
             torches = [torch for torch in torches if torch.flavour.startswith(kinds)]

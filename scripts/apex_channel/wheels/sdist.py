@@ -70,18 +70,17 @@ def _metadata(package: Path) -> tuple[str, bytes]:
         source = (package / "apex" / "__init__.py").read_text("utf-8-sig")
         (version,) = re.findall(r'(?m)^__version__ = "([\w.]+)"', source)
         lines = [
-            # From 2.2 on, the wheel could not add its toolkit and PyTorch to the version.
+            # From 2.2 on, the wheel could not add its toolkit to the version.
             "Metadata-Version: 2.1",
             f"Name: {table['name']}",
             f"Version: {version}",
             f"Summary: {table['description']}",
             f"License: {table['license']}",
             f"Requires-Python: {table['requires-python']}",
-            *(f"Requires-Dist: {one}" for one in table["dependencies"]),
         ]
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
-            f"cannot read the name, version and requirements in {display(package)}: {error!r}. "
+            f"cannot read the name and the version in {display(package)}: {error!r}. "
             "Check its pyproject.toml, and __version__ in apex/__init__.py."
         ) from error
     return version, "\n".join([*lines, ""]).encode()

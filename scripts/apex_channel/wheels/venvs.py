@@ -1,7 +1,6 @@
-"""Tests a wheel as a user would install it: in a venv of the system's Python, by pip."""
+"""Installs a wheel as a user would: into a venv of the system's Python, beside pip's PyTorch."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,13 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_channel.errors import InputError, SuiteError, UnavailableError
-from apex_channel.junit import Tally
 from apex_channel.memo import fingerprint
 from apex_channel.processes import run_logged
 from apex_channel.suite import Runner, plain_variables
 from apex_channel.versions import numbers
 from apex_channel.wheels.pip import Pip, Torch
-from apex_channel.wheels.plan import WheelPlan
 
 OLDEST_PYTHON = "3.10"  # That pip itself runs on.
 KEPT = 2  # A CUDA build of PyTorch takes 6 GB.
@@ -25,22 +22,13 @@ DESCRIBE = """\
 import sys
 print("%d.%d" % sys.version_info[:2], sys.base_prefix, sys.executable, sep="\\n")
 """
-# Without a GPU nothing else would load the kernels. ROCm's need the runtime of a ROCm PyTorch.
-PROBE = """\
-import ctypes, pathlib, sys, apex, torch
-for kernels in pathlib.Path(apex.__file__).parent.glob("lib/libapex.so.*"):
-    if torch.version.hip or sys.argv[1] != "rocm":
-        ctypes.CDLL(str(kernels))
-mapped = {line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")}
-print("torch", torch.__version__, "with", *(path for path in mapped if "libstdc++" in path))
-"""
 
 
 @dataclass(frozen=True)
 class Python:
     path: Path
     minor: str
-    is_conda: bool  # Such a one loads its own libstdc++, and not the system's.
+    is_conda: bool  # Such a one brings libraries that a user of pip may lack.
 
     @staticmethod
     def at(program: str) -> "Python | None":
@@ -118,20 +106,12 @@ class Venvs:
             if not self.has(torch):
                 shutil.rmtree(base, ignore_errors=True)
 
-    def test(
-        self, wheel: Path, plan: WheelPlan, torch: Torch, runner: Runner, tally: Tally
-    ) -> None:
-        """Makes the runner's environment, and runs the recipe's tests there."""
+    def make(self, wheel: Path, torch: Torch, runner: Runner) -> None:
+        """Makes the runner's environment, and installs the wheel there."""
         site = self.python.make_venv(runner.prefix, runner.log)
         base = str(self.python.site_packages(self.base(torch)))
         (site / "torch.pth").write_text(f"import site; site.addsitedir({base!a})\n")
         try:
-            # With no index, pip fails unless the wheel's requirement admits this PyTorch.
             self.pip.install(runner.prefix, ["--no-index", str(wheel)], runner.log)
         except UnavailableError as error:
             raise SuiteError(f"the wheel does not install: {error}") from error
-        kind = "rocm" if plan.variant.rocm else "other"
-        if runner.run("probe", shlex.join(["python", "-c", PROBE, kind])):
-            raise SuiteError(f"the wheel's libraries do not load beside torch {torch.version}")
-        build = plan.modules.build
-        runner.run_tests([(build.name, test) for test in build.tests], tally)
