@@ -1,4 +1,4 @@
-"""The sdist's build backend (PEP 517). It compiles apex for the PyTorch that is installed.
+"""The sdist's build backend (PEP 517). It compiles apex's libraries, which need no PyTorch.
 
 It uses only the standard library, of Python 3.9 or later.
 """
@@ -32,18 +32,14 @@ def build_wheel(
     wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None
 ) -> str:
     plan = make_plan()
-    print(f"Building apex+{plan.label} for the PyTorch in {plan.torch.folder}", flush=True)
+    print(f"Building apex+{plan.label}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         site = Path(scratch, "site")
         shutil.copytree(SOURCE / "python", site)
         cmake.build(plan, SOURCE / "csrc", Path(scratch), site / "apex")
-        # Importing it would import apex, and so torch, which isolation hides.
+        # Importing it would import apex, and so torch, which may be absent or hidden.
         record = runpy.run_path(str(site / "apex" / "_build.py"))["Build"].of(
-            "sdist",
-            plan.toolkit,
-            plan.nvcc and plan.nvcc.version,
-            ";".join(plan.architectures),
-            plan.torch.cxx11_abi,
+            "sdist", plan.toolkit, plan.nvcc and plan.nvcc.version, ";".join(plan.architectures)
         )
         record.write(site / "apex")
         dist_info = archive.write_dist_info(SOURCE, site, plan.label)

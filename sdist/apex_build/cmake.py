@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from apex_build.errors import BuildError
 from apex_build.plan import Plan
-from apex_build.target import Torch, probe
 
 OLDEST = (3, 24)
 MAX_JOBS = 8  # Each nvcc takes about a gigabyte.
@@ -20,6 +21,7 @@ FLAGS = ("CXX", "CXXFLAGS", "CPPFLAGS", "LDFLAGS")
 # Through these, a system toolkit's headers, libraries or programs could enter the kernels.
 SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 TOOLKIT_SETTINGS = ("CUDA_", "CUDACXX", "CUDAHOSTCXX", "CUDAToolkit_", "NVCC_PREPEND_FLAGS")
+CONDAS = "*-conda-linux-gnu-g++"
 COMPILER = "conda install -c conda-forge gxx_linux-64"
 
 
@@ -30,42 +32,33 @@ def missing_tools() -> list[str]:
 
 
 def build(plan: Plan, sources: Path, scratch: Path, package: Path) -> None:
-    """Leaves the libraries in the package's lib/, once they have loaded beside its torch."""
-    env = binding_environment(plan.torch)
-    env["CXXFLAGS"] = f"{env.get('CXXFLAGS', '')} -D_GLIBCXX_USE_CXX11_ABI={plan.torch.cxx11_abi:d}"
-    _build(sources / "torch", scratch, package, env, [f"-DTORCH_ROOT={plan.torch.root}"])
+    """Leaves the libraries in the package's lib/, once they have loaded."""
+    env = host_environment(plan.prefixes)
+    _build(sources / "host", scratch, package, env, [])
     if plan.nvcc:
         tools = plan.nvcc.prefix / "bin"
-        host = next(tools.glob("*-conda-linux-gnu-g++"), None) or _compiler(env)
         options = [
             f"-DCMAKE_CUDA_COMPILER={tools / 'nvcc'}",
-            f"-DCMAKE_CUDA_HOST_COMPILER={host}",
+            f"-DCMAKE_CUDA_HOST_COMPILER={next(tools.glob(CONDAS), None) or _compiler(env)}",
             f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(plan.architectures)}",
-            # conda's compiler may be newer than the libstdc++ that is loaded with torch.
-            "-DCMAKE_SHARED_LINKER_FLAGS=-static-libstdc++ -static-libgcc",
         ]
         _build(sources / "kernels", scratch, package, kernel_environment(tools), options)
-    remedy = "Set CXX to a compiler that is no newer than the libstdc++ of that Python."
-    probe(plan.torch.python, "apex does not load", remedy, sorted((package / "lib").iterdir()))
+    for library in sorted((package / "lib").iterdir()):
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            raise BuildError(
+                f"{library.name} was built, but does not load: {error}\nSet CXX to a compiler "
+                "for this machine's glibc, such as the system's."
+            ) from None
 
 
-def binding_environment(torch: Torch) -> dict[str, str]:
-    """conda's compiler gives way to the system's, if torch runs on the system's libstdc++."""
+def host_environment(prefixes: Sequence[Path]) -> dict[str, str]:
+    """Without CXX, conda's compiler goes before the system's, which is often too old."""
     env = dict(os.environ)
-    prefix = Path(env.get("CONDA_PREFIX") or torch.prefix).resolve()
-    if (prefix / "conda-meta").is_dir():
-        others = [one for one in os.get_exec_path() if not _is_within(one, prefix)]
-        system = shutil.which("g++", path=os.pathsep.join(others))
-        own = next(prefix.glob("bin/*-conda-linux-gnu-g++"), None)
-        if own and "CXX" not in env:
-            env["CXX"] = str(own)
-        if (
-            system
-            and _is_within(_compiler(env), prefix)
-            and not _is_within(torch.libstdcxx, prefix)
-        ):
-            env = {name: value for name, value in env.items() if name not in FLAGS}
-            env["CXX"] = system
+    own = [path for prefix in prefixes for path in (prefix / "bin").glob(CONDAS)]
+    if own and not env.get("CXX"):
+        env["CXX"] = str(own[0])
     _compiler(env)
     return env
 
@@ -80,7 +73,8 @@ def kernel_environment(tools: Path) -> dict[str, str]:
 
 
 def _compiler(env: dict[str, str]) -> str:
-    name = (shlex.split(env.get("CXX", "")) or ["c++"])[0]
+    given = env.get("CXX", "")
+    name = given if os.path.isfile(given) else (shlex.split(given) or ["c++"])[0]
     if not (path := shutil.which(name)):
         raise BuildError(
             f"there is no C++ compiler {name}. Set CXX to one, or run this and activate the "
@@ -115,8 +109,9 @@ def _build(
         print(shlex.join([cmake, *arguments]), flush=True)
         if subprocess.run([cmake, *arguments], env=env).returncode:
             raise BuildError(
-                f"csrc/{source.name} did not build; the cause is above. It needs gcc 11 or later, "
-                "which CXX may name. If memory ran out, set MAX_JOBS=1."
+                f"csrc/{source.name} did not build; the cause is above. It needs gcc 11 or later "
+                "with its static libstdc++, and CXX may name one. If memory ran out, set "
+                f"MAX_JOBS=1. conda has such a compiler:\n    {COMPILER}"
             )
 
 
@@ -139,7 +134,3 @@ def _find(name: str, oldest: tuple[int, ...] = ()) -> str | None:
             if done.returncode == 0 and version >= oldest:
                 return path
     return None
-
-
-def _is_within(path: str, folder: Path) -> bool:
-    return Path(path).resolve().is_relative_to(folder)

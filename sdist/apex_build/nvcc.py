@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apex_build.errors import FOR_THE_CPU, BuildError
-from apex_build.target import Torch
 
 ARCHITECTURES = "TORCH_CUDA_ARCH_LIST"
 OLDEST = 60
@@ -33,10 +32,8 @@ class Nvcc(NamedTuple):
     targets: list[int]  # The compute capabilities that it and the kernels support, ascending.
 
 
-def find_nvcc(torch: Torch) -> Nvcc:
-    """That of the active environment, else that of the one which apex is installed into."""
-    places = filter(None, (os.environ.get("CONDA_PREFIX"), torch.prefix))
-    prefixes = [Path(one).resolve() for one in places if Path(one, "conda-meta").is_dir()]
+def find_nvcc(prefixes: Sequence[Path]) -> Nvcc | None:
+    """That of the first of these conda environments which has one."""
     for prefix in prefixes:
         program = prefix / "bin" / "nvcc"
         # conda-forge's package nvcc_linux-64 is only a script that runs the system's.
@@ -45,11 +42,27 @@ def find_nvcc(torch: Torch) -> Nvcc:
             version = _ask(program, "--version", r"release ([0-9]+\.[0-9]+)")[0]
             targets = set(map(int, _ask(program, "--list-gpu-arch", r"compute_([0-9]+)")))
             return Nvcc(prefix, version, sorted(one for one in targets if one >= OLDEST))
-    raise BuildError(
-        f"PyTorch {torch.version} is built for CUDA {torch.cuda}, and no active conda environment "
-        "has nvcc. The system's is never used. Run this, then install apex again:\n"
-        f"    {_bring_nvcc(torch, prefixes)}\n{FOR_THE_CPU}"
-    )
+    return None
+
+
+def bring_nvcc(cuda: str, prefixes: Sequence[Path]) -> str:
+    """The command that installs one for a PyTorch of that CUDA version."""
+    # conda-forge has no nvcc 11, and a later one does not install beside CUDA 11.
+    is_old = cuda.startswith("11.")
+    spec = f"-c conda-forge cuda-nvcc={'12.0' if is_old else cuda}"
+    if prefixes and not is_old:
+        return f"conda install -p {shlex.quote(str(prefixes[0]))} {spec}"
+    return f"conda create -n nvcc {spec} && conda activate --stack nvcc"
+
+
+def present_gpus() -> list[int]:
+    """Their compute capabilities, such as 86. Empty without a driver that works."""
+    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [int("".join(one)) for one in re.findall(r"(?m)^([0-9]+)\.([0-9])$", done.stdout)]
 
 
 def choose_architectures(nvcc: Nvcc, gpus: Sequence[int]) -> list[str]:
@@ -87,15 +100,6 @@ def _parse(listed: Sequence[str], nvcc: Nvcc) -> list[str]:
         key = int(found[1] + found[2]), found[3]
         has_ptx[key] = has_ptx.get(key, False) or bool(found[4])
     return [f"{n}{suffix}{'' if ptx else '-real'}" for (n, suffix), ptx in sorted(has_ptx.items())]
-
-
-def _bring_nvcc(torch: Torch, prefixes: Sequence[Path]) -> str:
-    # conda-forge has no nvcc 11, and a later one does not install beside CUDA 11.
-    is_old = str(torch.cuda).startswith("11.")
-    spec = f"-c conda-forge cuda-nvcc={'12.0' if is_old else torch.cuda}"
-    if prefixes and not is_old:
-        return f"conda install -p {shlex.quote(str(prefixes[0]))} {spec}"
-    return f"conda create -n nvcc {spec} && conda activate --stack nvcc"
 
 
 def _ask(program: Path, option: str, pattern: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finds the PyTorch of the environment that apex is being installed into.
+"""Finds the environment that apex is being installed into, and which GPUs its PyTorch is for.
 
 No standard tells a backend which that is. pip runs the environment's own Python with its packages
 hidden, and uv runs that of a temporary venv.
@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,76 +18,47 @@ from typing import NamedTuple
 from apex_build.errors import BuildError
 
 PYTHON = "APEX_PYTHON"
-OLDEST = (2, 5)
+# It does not import torch, which takes seconds and can fail.
+DESCRIBE = """\
+import importlib.util, json, os, runpy, sys
+spec = importlib.util.find_spec("torch")
+file = os.path.join(os.path.dirname(spec and spec.origin or os.devnull), "version.py")
+names = runpy.run_path(file) if os.path.isfile(file) else {}
+print("\\n" + json.dumps([sys.prefix, *map(names.get, ("__version__", "cuda", "hip"))]))
+"""
 
 
-class Torch(NamedTuple):
-    python: str
-    version: str
-    folder: str
-    prefix: str  # Of its environment.
+class Target(NamedTuple):
+    prefix: str
+    torch: str | None  # Its version, if the environment has one.
     cuda: str | None
     hip: str | None
-    cxx11_abi: bool
-    libstdcxx: str  # The one that is loaded with it.
-    gpus: list[int]  # Compute capabilities, such as 86.
-
-    @property
-    def release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:2]))
-
-    @property
-    def root(self) -> Path:
-        """The folder with include/ and lib/. Some of conda's builds have headers only above."""
-        folder = Path(self.folder)
-        for root in (folder, (folder / "lib" / "libc10.so").resolve().parents[1]):
-            if (root / "include" / "ATen").is_dir():
-                return root
-        raise BuildError(f"the PyTorch in {folder} has no C++ headers. Reinstall it.")
 
 
-def find_torch() -> Torch:
+def find_target() -> Target:
     given = os.environ.get(PYTHON)
     pythons = [given] if given else list(dict.fromkeys([sys.executable, _installers_python()]))
-    for python in pythons:
-        if torch := probe(python, "PyTorch does not import", "Reinstall it."):
-            if torch.release < OLDEST:
-                raise BuildError(
-                    f"apex needs PyTorch 2.5 or later, but {torch.folder} holds {torch.version}. "
-                    "Upgrade it."
-                )
-            return torch
-    raise BuildError(
-        f"apex is compiled for the PyTorch that is installed, and {pythons[-1]} has none. Install "
-        "PyTorch first, in a command of its own, then apex.\n"
-        f"If apex is meant for another environment, set {PYTHON} to that one's Python. If "
-        "PyTorch comes from PYTHONPATH, add --no-build-isolation."
-    )
+    targets = list(map(_describe, pythons))
+    return next((target for target in targets if target.torch), targets[-1])
 
 
-def probe(python: str, fault: str, remedy: str, libraries: Sequence[Path] = ()) -> Torch | None:
-    """None if there is no torch. Raises if it, or one of the libraries, does not load."""
+def _describe(python: str) -> Target:
     env = dict(os.environ)
     if "pip-build-env-" in env.get("PYTHONPATH", ""):
         del env["PYTHONPATH"]
         env.pop("PYTHONNOUSERSITE", None)
-    with tempfile.TemporaryDirectory() as scratch:
-        # A script's folder comes first on sys.path, so it is given one to itself.
-        script = shutil.copy(Path(__file__).with_name("probe.py"), Path(scratch, "_apex_probe.py"))
-        report = Path(scratch, "report")
-        command = [python, str(script), str(report), *map(str, libraries)]
-        try:
-            done = subprocess.run(command, env=env, capture_output=True, errors="replace")
-        except OSError as error:
-            raise BuildError(
-                f"cannot run {python}: {error.strerror}. Set {PYTHON} to the absolute path of the "
-                "environment's Python."
-            ) from None
-        if done.returncode or not report.exists():
-            reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-            raise BuildError(f"{fault} in {python}: {reason}\n{remedy}")
-        fields = json.loads(report.read_text())
-    return fields and Torch(python, **fields)
+    command = [python, "-c", DESCRIBE]
+    try:
+        done = subprocess.run(command, env=env, capture_output=True, errors="replace")
+        return Target(*json.loads(done.stdout.rstrip().rpartition("\n")[2]))
+    except OSError as error:
+        reason = error.strerror
+    except (ValueError, TypeError):
+        reason = done.stderr.strip().rpartition("\n")[2] or "it is no Python"
+    raise BuildError(
+        f"cannot run {python}: {reason}. Set {PYTHON} to the absolute path of the "
+        "environment's Python."
+    )
 
 
 def _installers_python() -> str:

@@ -1,6 +1,7 @@
 """The sdist's decisions, with a stand-in for torch. tests/packaging/test_sdist.py compiles it."""
 
 import json
+import shlex
 import shutil
 import sys
 import tarfile
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from apex_build import cmake, plan
 from apex_build.errors import BuildError
 from apex_build.nvcc import Nvcc, choose_architectures
-from apex_build.target import Torch
+from apex_build.target import Target
 from apex_channel.layout import Project
 from apex_channel.wheels.sdist import LAYOUT, write_sdist
 from toy import CHECKOUT
@@ -21,16 +22,7 @@ from wheelhouse import Venv
 
 SLOW = pytest.mark.slow
 NVCC = Nvcc(Path(), "12.9", [60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 120])
-TORCH = Torch(
-    "python", "2.10.0+cu128", "", "/nowhere", "12.8", None, True, "/usr/lib/libstdc++", []
-)
-FAKE_TORCH = """
-from types import SimpleNamespace
-__version__ = "{version}"
-version = SimpleNamespace(cuda={cuda!r}, hip=None)
-cuda = SimpleNamespace(device_count=int)
-compiled_with_cxx11_abi = lambda: {abi}
-"""
+TARGET = Target("/nowhere", "2.10.0+cu128", "12.8", None)
 # Its library is a real one, so that it loads, and it keeps what it was asked.
 FAKE_CMAKE = """#!/bin/sh
 case $1 in
@@ -39,8 +31,8 @@ case $1 in
         case $word in -DCMAKE_INSTALL_PREFIX=*) package=${{word#*=}} ;; esac
     done
     mkdir -p "$package/lib"
-    cp {library} "$package/lib/libapex-torch.so"
-    echo "$* $CXXFLAGS" > "$package/asked" ;;
+    cp {library} "$package/lib/libapex-cpu.so.1"
+    echo "$*" > "$package/asked" ;;
 esac
 """
 
@@ -70,14 +62,14 @@ def make_venv(tmp_path):
     for name in ("ninja", "c++"):
         script(tools / name, "#!/bin/sh\n")
 
-    def make(installer, version=None, cuda=None, abi=True):
+    def make(installer, version=None, cuda=None):
         venv = Venv(tmp_path / f"venv {version}", installer)
         venv.env["PATH"] = f"{tools}:{venv.env['PATH']}"
         venv.command.append("--no-index")
         if version:
-            (venv.site / "torch/include/ATen").mkdir(parents=True)
-            text = FAKE_TORCH.format(version=version, cuda=cuda, abi=abi)
-            (venv.site / "torch/__init__.py").write_text(text)
+            script(venv.site / "torch/__init__.py", "raise OSError('it is never imported')")
+            text = f"__version__ = {version!r}\ncuda = {cuda!r}\nhip = None"
+            script(venv.site / "torch/version.py", text)
             metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
             script(venv.site / f"torch-{version}.dist-info/METADATA", metadata)
         return venv
@@ -87,12 +79,13 @@ def make_venv(tmp_path):
 
 @pytest.fixture
 def conda(tmp_path, monkeypatch):
-    """An active environment that has nvcc, and a CUDA torch."""
+    """An active environment that has nvcc and a CUDA torch, on a machine with no GPU."""
     prefix = tmp_path / "my env"
     script(prefix / "conda-meta/cuda-nvcc-12.9.86-0.json", "")
     script(prefix / "bin/nvcc", "#!/bin/sh\necho 'release 12.9, compute_50 compute_80 compute_90'")
     monkeypatch.setenv("CONDA_PREFIX", str(prefix))
-    monkeypatch.setattr(plan, "find_torch", lambda: TORCH)
+    monkeypatch.setattr(plan, "find_target", lambda: TARGET)
+    monkeypatch.setenv("PATH", str(prefix / "bin"))
     return prefix
 
 
@@ -100,7 +93,7 @@ def test_the_sdist_depends_on_nothing_but_its_sources(sdist, tmp_path):
     for name in LAYOUT:
         copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
         copy(CHECKOUT / name, tmp_path / name)
-    for litter in ("python/apex/__pycache__/a.pyc", "csrc/torch/.norm.cpp.swp"):
+    for litter in ("python/apex/__pycache__/a.pyc", "csrc/host/.norm.cpp.swp"):
         script(tmp_path / litter, "")
     assert write_sdist(Project(tmp_path), tmp_path).read_bytes() == sdist.read_bytes()
     with tarfile.open(sdist) as archive:
@@ -118,62 +111,63 @@ def test_the_sdist_depends_on_nothing_but_its_sources(sdist, tmp_path):
         pytest.param("pip", ["--use-feature=venv-isolation"], marks=SLOW),
     ],
 )
-def test_it_builds_for_the_torch_that_is_installed(make_venv, sdist, installer, options):
-    venv = make_venv(installer, "2.6.0", abi=False)
-    venv.install(*options, sdist)
-    version = sdist.name.removesuffix(".tar.gz")
-    assert venv.installed == {"torch-2.6.0", f"{version}+cpu.torch2.6.oldabi"}
-    asked = (venv.site / "apex/asked").read_text()
-    assert f"-DTORCH_ROOT={venv.site}/torch " in asked and "_USE_CXX11_ABI=0" in asked
+def test_a_cuda_torch_is_found_and_is_not_left_with_a_cpu_build(
+    make_venv, sdist, installer, options
+):
+    venv = make_venv(installer, "2.10.0", "12.8")
+    printed = " ".join(venv.install(*options, sdist, succeeds=False).split())
+    assert "conda create -n nvcc -c conda-forge cuda-nvcc=12.8" in printed
+    assert "Traceback" not in printed and venv.installed == {"torch-2.10.0"}
+
+
+@pytest.mark.parametrize(("installer", "torch"), [("pip", "2.1.0"), ("uv", None)])
+def test_it_builds_beside_any_torch_or_none(make_venv, sdist, installer, torch):
+    venv = make_venv(installer, torch)
+    before = venv.installed
+    venv.install(sdist)
+    assert venv.installed == before | {f"{sdist.name.removesuffix('.tar.gz')}+cpu.sdist"}
+    assert "/csrc/host " in (venv.site / "apex/asked").read_text()
     built = json.loads((venv.site / "apex/build.json").read_text())
-    assert (built["packaging"], built["toolkit"], built["cxx11_abi"]) == ("sdist", "cpu", False)
+    assert (built["packaging"], built["toolkit"]) == ("sdist", "cpu")
     assert (venv.site / "amp_C").is_dir() and (venv.site / "apex/tests/conftest.py").is_file()
 
 
-@pytest.mark.parametrize("installer", [pytest.param("pip", marks=SLOW), "uv"])
-def test_a_cached_build_shows_its_torch_and_leaves_the_installed_one(make_venv, sdist, installer):
-    sdist = f"apex @ {sdist.as_uri()}"  # Given no name, pip does not look in its cache.
-    make_venv(installer, "2.8.0").install(sdist)
-    venv = make_venv(installer, "2.9.0")
-    assert "+cpu.torch2.8" in venv.install(sdist) and "torch-2.9.0" in venv.installed
-    venv.install("--no-cache-dir", "--no-deps", "--force-reinstall", sdist)
-    assert any(name.endswith("+cpu.torch2.9") for name in venv.installed)
-
-
-@pytest.mark.parametrize(
-    ("torch", "words"),
-    [
-        ((), "venv None/bin/python has none"),
-        (("2.4.1",), "needs PyTorch 2.5 or later"),
-        (("2.10.0", "12.8"), "conda create -n nvcc -c conda-forge cuda-nvcc=12.8"),
-    ],
-)
-def test_the_installer_shows_what_is_missing(make_venv, sdist, torch, words):
-    venv = make_venv("uv", *torch)
-    printed = " ".join(venv.install(sdist, succeeds=False).split())
-    assert words in printed and "Traceback" not in printed
+def test_a_library_that_does_not_load_is_not_installed(make_venv, sdist, tmp_path):
+    venv = make_venv("uv")
+    script(tmp_path / "tools/cmake", FAKE_CMAKE.format(library=shlex.quote(str(sdist))))
+    assert "does not load" in " ".join(venv.install(sdist, succeeds=False).split())
+    assert not venv.installed
 
 
 def test_apex_python_names_the_environment(make_venv, monkeypatch):
-    venv = make_venv("uv", "2.7.1")
+    venv = make_venv("uv", "2.7.1", "12.6")
     monkeypatch.setenv("APEX_PYTHON", str(venv.python))
-    assert plan.make_plan().label == "cpu.torch2.7"
-    (venv.site / "torch/__init__.py").write_text("raise OSError('no libcudnn.so.9')")
-    with pytest.raises(BuildError, match=r"does not import .* no libcudnn"):
-        plan.make_plan()
-    monkeypatch.setenv("APEX_PYTHON", "/nowhere")
-    with pytest.raises(BuildError, match="cannot run /nowhere"):
-        plan.make_plan()
+    assert plan.find_target() == (str(venv.root), "2.7.1", "12.6", None)
+    for program in ("/nowhere", "/bin/true"):
+        monkeypatch.setenv("APEX_PYTHON", program)
+        with pytest.raises(BuildError, match=f"cannot run {program}"):
+            plan.make_plan()
 
 
-def test_a_cuda_torch_takes_condas_nvcc_unless_told_otherwise(conda, monkeypatch):
-    assert plan.make_plan() == (TORCH, Nvcc(conda, "12.9", [80, 90]), ["80-real", "90"])
-    assert plan.make_plan().label == "cuda129.torch2.10"
+@pytest.mark.parametrize("target", [TARGET, Target("/nowhere", None, None, None)])
+def test_condas_nvcc_is_taken_unless_told_otherwise(conda, monkeypatch, target):
+    monkeypatch.setattr(plan, "find_target", lambda: target)
+    assert plan.make_plan() == ([conda], Nvcc(conda, "12.9", [80, 90]), ["80-real", "90"])
+    assert plan.make_plan().label == "cuda129.sdist"
     monkeypatch.setenv("APEX_CPU_ONLY", "1")
-    assert plan.make_plan() == (TORCH, None, [])
+    assert plan.make_plan() == ([conda], None, [])
     monkeypatch.setenv("APEX_CPU_ONLY", "no")
     with pytest.raises(BuildError, match="Set it to 1 or 0"):
         plan.make_plan()
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("8.0\n8.0", ["80"]), ("NVIDIA-SMI has failed, version 580.1", ["80-real", "90"])],
+)
+def test_it_compiles_for_the_gpus_that_the_driver_reports(conda, answer, expected):
+    script(conda / "bin/nvidia-smi", f"#!/bin/sh\necho '{answer}'")
+    assert plan.make_plan().architectures == expected
 
 
 @pytest.mark.parametrize("form", ["absent", "link", "wrapper"])
@@ -191,24 +185,20 @@ def test_the_systems_nvcc_is_never_taken(conda, monkeypatch, tmp_path, form):
 
 
 def test_rocm_is_sent_to_its_package(conda, monkeypatch):
-    monkeypatch.setattr(plan, "find_torch", lambda: TORCH._replace(cuda=None, hip="6.3"))
+    monkeypatch.setattr(plan, "find_target", lambda: TARGET._replace(cuda=None, hip="6.3"))
     with pytest.raises(BuildError, match="apex-rocm"):
         plan.make_plan()
 
 
-def test_condas_compiler_is_used_only_beside_condas_libstdcxx(conda, monkeypatch, tmp_path):
+def test_condas_compiler_is_used_unless_another_is_named(conda, monkeypatch):
     own = script(conda / "bin/x86_64-conda-linux-gnu-g++", "")
-    system = script(tmp_path / "system/g++", "")
-    monkeypatch.setenv("PATH", f"{own.parent}:{system.parent}")
-    monkeypatch.setenv("CXX", own.name)
-    monkeypatch.setenv("LDFLAGS", "-Lconda")
-    env = cmake.binding_environment(TORCH._replace(libstdcxx=f"{conda}/lib/libstdc++.so.6"))
-    assert (env["CXX"], env["LDFLAGS"]) == (own.name, "-Lconda")
-    env = cmake.binding_environment(TORCH)
-    assert env["CXX"] == str(system) and "LDFLAGS" not in env
+    assert cmake.host_environment([conda])["CXX"] == str(own)
+    script(conda / "bin/other++", "")
+    monkeypatch.setenv("CXX", "other++ -m64")
+    assert cmake.host_environment([conda])["CXX"] == "other++ -m64"
     monkeypatch.setenv("CXX", "absent++")
     with pytest.raises(BuildError, match="gxx_linux-64"):
-        cmake.binding_environment(TORCH)
+        cmake.host_environment([conda])
 
 
 @pytest.mark.parametrize(

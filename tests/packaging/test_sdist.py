@@ -78,16 +78,16 @@ def check(run, prefix, env, folder):
     return next(prefix.glob("lib/python3.*/site-packages/apex"))
 
 
-def test_pip_builds_for_the_oldest_cpu_torch_of_conda(run, create, user, sdist, tmp_path):
-    prefix = create("python=3.9", "pytorch=2.5=cpu*", "pip", "pytest", "hypothesis", "gxx_linux-64")
+def test_pip_builds_beside_the_oldest_cpu_torch_of_conda(run, create, user, sdist, tmp_path):
+    prefix = create("python=3.9", "pytorch=2.1=cpu*", "pip", "pytest", "hypothesis", "gxx_linux-64")
     printed = run(*activated(prefix, "pip", "install", sdist), env=user, cwd=tmp_path)
-    assert re.search(r"Successfully installed apex-[\d.]+\+cpu\.torch2\.5\n", printed)
+    assert re.search(r"Successfully installed apex-[\d.]+\+cpu\.sdist\n", printed)
     package = check(run, prefix, user, tmp_path)
-    assert os.listdir(package / "lib") == ["libapex-torch2.5.so"]
+    assert set(os.listdir(package / "lib")) == {"libapex-cpu.so.1", "libapex-binding.so"}
     assert json.loads((package / "build.json").read_text())["toolkit"] == "cpu"
 
 
-def test_uv_builds_for_pips_old_abi_with_condas_nvcc(run, create, user, sdist, tmp_path):
+def test_uv_builds_beside_pips_old_abi_with_condas_nvcc(run, create, user, sdist, tmp_path):
     uv, venv = shutil.which("uv"), tmp_path / "venv"
     # A Python from outside conda runs on the system's libstdc++, which is the harder case.
     system = shutil.which("python3", path="/usr/bin")
@@ -102,7 +102,7 @@ def test_uv_builds_for_pips_old_abi_with_condas_nvcc(run, create, user, sdist, t
     printed = run(*activated(prefix, *verbose), env=env, cwd=tmp_path)
     package = check(run, venv, user, tmp_path)
     built = json.loads((package / "build.json").read_text())
-    assert (built["toolkit"], built["cxx11_abi"]) == ("cuda129", False)
+    assert built["toolkit"] == "cuda129"
     assert built["architectures"] == ["90-real"]
     kernels = read_binary(package, "lib/libapex.so.1", exports=False, gpu_code=True)
     assert {code for unit in kernels.gpu_units for code in unit.code} == {"sm_90"}
