@@ -1,6 +1,8 @@
 """The channel's page, and `serve`."""
 
 import http.client
+import json
+import re
 import signal
 import socket
 from html.parser import HTMLParser
@@ -10,8 +12,14 @@ import pytest
 
 from apex_channel.channel import publish
 from apex_channel.condarc import channel_url
+from apex_channel.indexing import update_indexes
+from apex_channel.publish.catalog import Catalog
+from apex_channel.publish.page import render
+from apex_channel.publish.passed_wheels import record_path, recorded
 from publishing import Built, InFolder
+from stand_ins import add_package
 from toy import CPU, GPU, Toy
+from wheelhouse import Wheelhouse
 
 MARKUP = '<img src=x onerror="alert(1)"></td><script>alert(2)</script>&amp;'
 
@@ -54,11 +62,56 @@ def test_the_page_has_the_grid_the_tests_and_the_install_line(in_folder, upload,
     assert f"conda install -c {in_folder.root.as_uri()} -c conda-forge appCopy" in page.text
 
 
+def lines(channel, *pairs, wheels=()):
+    """Publishes each pair's package and some wheels. Returns the commands above the grid."""
+    for name, build, number in pairs:
+        add_package(channel.root, name, "1.0", f"{build}_h1_{number}", number)
+    update_indexes(channel.root)
+    index, house = channel.indexed(), Wheelhouse(channel.root.parent / "house", *wheels)
+    page = render(Catalog.infer(index), index, ["URL"], recorded(house.folder))
+    return re.findall(r"(?m)^(.*)Copy$", Page(page.partition(b"<h2>")[0]).text)
+
+
+def test_the_page_starts_with_the_line_for_each_kind_of_user(in_folder):
+    pairs = [
+        ("apex-pytorch", "cpu_pytorch210", 210),
+        ("apex-pytorch", "cuda129_pytorch210", 229210),
+        ("apex-pytorch", "cuda130_pytorch210", 130210),
+        ("apex-rocm-pytorch", "rocm63_pytorch28", 0),
+    ]
+    assert lines(in_folder, *pairs, wheels=["cpu", "cuda129", "cuda130", "rocm63"]) == [
+        "conda install -c URL apex",
+        "conda create -n apex -c URL -c conda-forge apex-pytorch",
+        "conda install -c URL apex-rocm",
+        'pip install --no-deps --index-url URL/wheels/cuda129 "apex==0.1.0+cuda129"',
+        'conda install -c URL "apex=*=cpu*"',
+        "pixi workspace channel add --prepend URL && pixi add apex",
+    ]
+
+
+def test_the_page_has_no_line_that_the_channel_cannot_serve(in_folder):
+    rocm = lines(in_folder.sibling("amd"), ("apex-rocm-pytorch", "rocm63_pytorch28", 0))
+    assert rocm == ["conda install -c URL apex-rocm"]
+    cuda = lines(in_folder, ("apex-pytorch", "cuda129_pytorch210", 229210))
+    assert [line.split()[-1] for line in cuda] == ["apex", "apex-pytorch", "apex"]
+
+
 def test_text_stays_text(in_folder, upload, driver, tmp_path):
     upload(in_folder, Built(tmp_path / "out", CPU, GPU, gpu=MARKUP))
     driver("yank", "--channel", in_folder, "app-*cpu*", "--reason", MARKUP)
     page = Page(in_folder.get("index.html"))
     assert page.text.count(MARKUP) == 3
+    assert "img" not in page.tags and page.tags.count("script") == 1
+
+
+def test_a_wheels_record_and_yank_stay_text(in_folder, upload, driver, tmp_path):
+    house = Wheelhouse(tmp_path / "house", "cuda129")
+    record = record_path(house.add_wheel("cpu"))
+    record.write_text(record.read_text().replace('"2.10.0"', json.dumps(MARKUP)))
+    upload(in_folder, house)
+    driver("yank", "--channel", in_folder, "apex-0.1.0+cuda129", "--reason", MARKUP)
+    page = Page(in_folder.get("index.html"))
+    assert page.text.count(MARKUP) == 2
     assert "img" not in page.tags and page.tags.count("script") == 1
 
 

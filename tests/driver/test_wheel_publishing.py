@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,10 @@ from apex_channel.publish.passed_wheels import record_path
 from apex_channel.wheels.index import write_index
 from publishing import Built, InFolder, sha
 from toy import CPU
-from wheelhouse import Wheelhouse, listed, pip_lines, write_gh
+from wheelhouse import RUN, Wheelhouse, listed, pip_lines, write_gh
+
+# What release 0.1's `wheels` wrote for a toy project, and the catalog that its `upload` then wrote.
+EARLIER = Path(__file__).with_name("wheels_of_0.1")
 
 
 @pytest.fixture
@@ -48,6 +53,31 @@ def test_uploads_add_up_and_a_repeated_one_changes_nothing(place, house, built, 
     assert place.hashes == built.hashes | more.hashes
     ends = [line.rpartition("/wheels/")[2] for line in pip_lines(place.get("index.html"))]
     assert ends == ['cpu "apex==0.1.0+cpu"', 'cuda129 "apex==0.10+cuda129"', sdist[7:]]
+
+
+def test_an_output_folder_of_the_last_release_is_published_as_it_was_then(in_folder, upload):
+    upload(in_folder, Built(EARLIER))
+    assert in_folder.catalog == InFolder(EARLIER).catalog
+    assert b"Tested with PyTorch 2.7.1, 2.9.0." in in_folder.get("index.html")
+
+
+def test_a_channel_of_the_last_release_keeps_its_wheels(in_folder, upload, tmp_path):
+    shutil.copytree(EARLIER, in_folder.root)
+    earlier = in_folder.catalog["wheels"]
+    upload(in_folder, house := Wheelhouse(tmp_path / "house", "cpu", version="1.1"))
+    assert earlier.items() < in_folder.catalog["wheels"].items()
+    wheels = {file: one["sha256"] for file, one in earlier.items() if file.endswith(".whl")}
+    assert listed(in_folder) == wheels | house.hashes
+
+
+def test_the_tests_of_one_wheel_in_two_shards_add_up(in_folder, house, upload, tmp_path):
+    shard, check = Wheelhouse(tmp_path / "shard"), RUN | {"by": "build-all", "torch": "2.5.1"}
+    record = record_path(shard.add_wheel("cpu"))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"tests": [check]}))
+    upload(in_folder, house, shard)
+    assert in_folder.catalog["wheels"][house.file("cpu/")]["tests"] == [RUN, check]
+    words = b"Tested with PyTorch 2.10.0. Passed a short check with PyTorch 2.5.1."
+    assert words in in_folder.get("index.html")
 
 
 def test_only_chooses_among_wheels_too(in_folder, house, built, upload):

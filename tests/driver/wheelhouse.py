@@ -6,9 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import venv
 import zipfile
 from html import unescape
+from pathlib import Path
 from posixpath import normpath
 from urllib.parse import unquote
 
@@ -16,7 +18,7 @@ from apex_channel.layout import Project
 from apex_channel.wheels.sdist import build_sdist
 from loopback import HOST
 from publishing import Built, sha
-from toy import CHECKOUT
+from toy import CHECKOUT, Toy
 
 RUN = {"python": "3.13", "torch": "2.10.0", "tests": {"passed": 9}, "gpu_tests": {"skipped": 2}}
 # Stands in for gh, and keeps each release in a folder beside itself.
@@ -46,9 +48,7 @@ def write_gh(folder):
     (folder / "gh").chmod(0o755)
 
 
-def write_wheel(
-    folder, version, name="apex", python=">=3.9", requires=("torch",), content="", build=""
-):
+def write_wheel(folder, version, name="apex", python=">=3.9", requires=(), content="", build=""):
     info = f"{name}-{version}.dist-info"
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     lines += [f"Requires-Python: {python}", *(f"Requires-Dist: {one}" for one in requires)]
@@ -62,6 +62,14 @@ def write_wheel(
         for file, text in files.items():
             archive.writestr(zipfile.ZipInfo(file), text)
     return path
+
+
+def write_sources(toy, version):
+    """The least that an sdist is made of."""
+    for name in ("LICENSE", "sdist/one", "csrc/one", "tests/suite/one"):
+        toy.write(name, name)
+    toy.write("python/apex/__init__.py", f'__version__ = "{version}"')
+    shutil.copy(CHECKOUT / "python/pyproject.toml", toy.root / "python")
 
 
 class Wheelhouse(Built):
@@ -79,8 +87,10 @@ class Wheelhouse(Built):
         return path
 
     def add_sdist(self):
-        """The real one. Returns its path within a channel."""
-        path = build_sdist(Project(CHECKOUT), self.folder)
+        """Of version 0.1.0. Returns its path within a channel."""
+        with tempfile.TemporaryDirectory() as folder:
+            write_sources(Toy(Path(folder)), "0.1.0")
+            path = build_sdist(Project(Path(folder)), self.folder)
         return str(path.relative_to(self.root))
 
 

@@ -11,11 +11,19 @@ from apex_channel.junit import OUTCOMES
 from apex_channel.layout import CHANNEL_NAME
 from apex_channel.network import UPSTREAM_CHANNEL
 from apex_channel.publish.catalog import YANKED, Catalog, Entry, Trial, latest, top
-from apex_channel.publish.packages import Records, name_parts
-from apex_channel.publish.wheels import Wheels, current_wheels, folder_of, toolkit_of, version_of
+from apex_channel.publish.packages import Records, name_parts, rank
+from apex_channel.publish.wheels import (
+    Wheel,
+    Wheels,
+    current_wheels,
+    folder_of,
+    toolkit_of,
+    version_of,
+)
 from apex_channel.versions import numbers
 
 PAGE = "index.html"
+PAIR, ROCM_PAIR = "apex-pytorch", "apex-rocm-pytorch"
 MARK = '<meta name="generator" content="apex-channel">'
 
 
@@ -39,7 +47,7 @@ def render(catalog: Catalog, index: Records, urls: Sequence[str], wheels: Wheels
     current = sorted(latest(live, index), key=lambda entry: _order(entry["id"]))
     body = [tag("h1", CHANNEL_NAME)]
     if current:
-        body += _install(current, urls) + _grid(current) + _pip(wheels, urls[0])
+        body += _install(current, index, wheels, urls) + _grid(current) + _pip(wheels, urls[0])
         body += [tag("h2", "What was tested"), *(_variant(one, urls[0]) for one in current)]
     else:
         body += [tag("p", "No variant is published here."), *_pip(wheels, urls[0])]
@@ -64,33 +72,82 @@ def render(catalog: Catalog, index: Records, urls: Sequence[str], wheels: Wheels
     return "\n".join([*lines, tag("script", Html(script)), "</html>\n"]).encode(errors="replace")
 
 
-def _install(entries: Sequence[Entry], urls: Sequence[str]) -> list[Html]:
-    name = name_parts(top(entries[0]))[0]
-    parts = [
-        tag("p", "The solver picks the build that fits your PyTorch and your driver."),
-        _command("conda install -c ", urls[0], f" -c {UPSTREAM_CHANNEL} {shlex.quote(name)}"),
-        _command(
-            "pixi workspace channel add --prepend ", urls[0], f" && pixi add {shlex.quote(name)}"
-        ),
-    ]
+def _install(
+    entries: Sequence[Entry], index: Records, wheels: Wheels, urls: Sequence[str]
+) -> list[Html]:
+    lines = _lines_of_apex(entries, index, wheels, urls[0]) or _lines_of_any(entries, urls[0])
+    parts = [part for who, line in lines for part in (tag("p", who), line)]
     for url in urls[1:]:
         parts.append(tag("p", "If the bucket is private, the channel is ", tag("code", url), "."))
     return parts
+
+
+def _lines_of_apex(
+    entries: Sequence[Entry], index: Records, wheels: Wheels, url: str
+) -> list[tuple[str, Html]]:
+    """For each kind of user whom the channel can serve, who that is and their one line."""
+    names = [name_parts(top(entry))[0] for entry in entries]
+    pairs = [entry for entry, name in zip(entries, names, strict=True) if name == PAIR]
+    pairs.sort(key=lambda entry: rank(index[top(entry)]), reverse=True)
+    toolkits = [entry["id"].partition("-")[0] for entry in pairs]
+    files = {toolkit_of(file): file for file in current_wheels(wheels)}
+    lines = []
+    if pairs:
+        who = "You have PyTorch in a conda environment. It stays as it is, whatever installed it."
+        lines.append((who, _command("conda install -c ", url, " apex")))
+        who = "You want a new environment, with a PyTorch that apex was tested beside."
+        rest = f" -c {UPSTREAM_CHANNEL} {PAIR}"
+        lines.append((who, _command("conda create -n apex -c ", url, rest)))
+    if ROCM_PAIR in names:
+        who = "You have an AMD GPU, and a PyTorch for ROCm in a conda environment."
+        lines.append((who, _command("conda install -c ", url, " apex-rocm")))
+    if file := next((files[toolkit] for toolkit in toolkits if toolkit in files), None):
+        lines.append(("You have PyTorch from pip, and no conda.", _pip_line(file, url)))
+    if "cpu" in toolkits:
+        who = "You want no GPU code."
+        lines.append((who, _command("conda install -c ", url, ' "apex=*=cpu*"')))
+    if pairs:
+        lines.append(("You have PyTorch in a pixi workspace.", _pixi_line("apex", url)))
+    return lines
+
+
+def _lines_of_any(entries: Sequence[Entry], url: str) -> list[tuple[str, Html]]:
+    """For a package that is built for each PyTorch, as an extension is."""
+    name = shlex.quote(name_parts(top(entries[0]))[0])
+    who = "The solver picks the build that fits your PyTorch and your driver. With conda:"
+    conda = _command("conda install -c ", url, f" -c {UPSTREAM_CHANNEL} {name}")
+    return [(who, conda), ("With pixi:", _pixi_line(name, url))]
+
+
+def _pixi_line(name: str, url: str) -> Html:
+    return _command("pixi workspace channel add --prepend ", url, f" && pixi add {name}")
+
+
+def _pip_line(file: str, url: str) -> Html:
+    rest = f'/{folder_of(file)} "apex=={version_of(file)}"'
+    return _command("pip install --no-deps --index-url ", url, rest)
 
 
 def _pip(wheels: Wheels, url: str) -> list[Html]:
     parts = []
     for file, wheel in current_wheels(wheels).items():
         if toolkit := toolkit_of(file):
-            rest = f'/{folder_of(file)} "apex=={version_of(file)}"'
-            torches = sorted({str(run.get("torch")) for run in wheel["tests"]}, key=numbers)
-            parts += [tag("h3", toolkit), _command("pip install --no-deps --index-url ", url, rest)]
-            parts.append(tag("p", f"Tested with PyTorch {', '.join(torches)}."))
+            parts += [tag("h3", toolkit), _pip_line(file, url), tag("p", _wheel_tests(wheel))]
         else:
             parts.append(tag("h3", "From source"))
             parts.append(_command("pip install --no-deps --no-cache-dir ", url, f"/{file}"))
     advice = "Install PyTorch first. Keep each line whole: the apex on PyPI is unrelated."
     return [tag("h2", "With pip"), tag("p", advice), *parts] if parts else []
+
+
+def _wheel_tests(wheel: Wheel) -> str:
+    """build-all runs the suite on the conda packages, and only a short check on their wheel."""
+    sentences = []
+    for is_short, words in ((False, "Tested with"), (True, "Passed a short check with")):
+        runs = (run for run in wheel["tests"] if (run.get("by") == "build-all") == is_short)
+        if torches := sorted({str(run.get("torch")) for run in runs}, key=numbers):
+            sentences.append(f"{words} PyTorch {', '.join(torches)}.")
+    return " ".join(sentences)
 
 
 def _command(before: str, url: str, after: str) -> Html:
