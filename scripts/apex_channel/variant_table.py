@@ -2,7 +2,6 @@
 
 import json
 import re
-from itertools import groupby
 from pathlib import Path
 
 from apex_channel.errors import DriverError, InputError
@@ -28,15 +27,16 @@ DRIVERS = {12: 525, 13: 580}
 
 def generate(project: Project) -> dict[Path, str]:
     """The text that each of the two files should have."""
-    toolkits = [list(group) for _, group in groupby(load_variants(project), lambda v: v.toolkit)]
+    # Neither file names a PyTorch, so a new release of it changes its variant file alone.
+    toolkits = {variant.toolkit: variant for variant in load_variants(project)}.values()
     page = project.root / PAGE
     before, start, rest = page.read_text("utf-8").partition(START)
     _, end, after = rest.partition(END)
     if not (start and end):
         raise InputError(f"{page} has no place for the table. Add the lines\n{START}{END}")
-    rows = ["| Toolkit | PyTorch | GPUs | Driver | glibc |", "|---|---|---|---|---|"]
+    rows = ["| Toolkit | GPUs | Driver | glibc |", "|---|---|---|---|"]
     table = "\n".join(["", *rows, *map(_row, toolkits), "", ""])
-    catalog = ",\n".join(f"  {json.dumps(_entry(variants))}" for variants in toolkits)
+    catalog = ",\n".join(f"  {json.dumps(_entry(variant))}" for variant in toolkits)
     return {
         page: before + START + table + END + after,
         project.root / CATALOG: f"[\n{catalog}\n]\n",
@@ -47,41 +47,31 @@ def _architectures(variant: Variant) -> str:
     return variant.values.get("cuda_architectures") or variant.values.get("hip_architectures", "")
 
 
-def _entry(variants: list[Variant]) -> dict[str, object]:
-    first = variants[0]
-    build = {
-        "toolkit": first.toolkit,
-        "toolkit_version": first.cuda or first.rocm,
-        "architectures": _architectures(first),
-        "glibc": first.values.get("c_stdlib_version"),
+def _entry(variant: Variant) -> dict[str, object]:
+    return {
+        "toolkit": variant.toolkit,
+        "toolkit_version": variant.cuda or variant.rocm,
+        "architectures": _architectures(variant),
+        "glibc": variant.values.get("c_stdlib_version"),
     }
-    return {"build": build, "pytorch": [variant.pytorch for variant in variants]}
 
 
-def _row(variants: list[Variant]) -> str:
-    first = variants[0]
-    gpus, driver = _architectures(first).replace(";", ", ") or "none", "none"
-    if first.cuda:
-        major = numbers(first.cuda)[0]
+def _row(variant: Variant) -> str:
+    gpus, driver = _architectures(variant).replace(";", ", ") or "none", "none"
+    if variant.cuda:
+        major = numbers(variant.cuda)[0]
         driver = f"CUDA {major}.0" + (f" (release {DRIVERS[major]})" if major in DRIVERS else "")
         if codes := sorted(map(int, re.findall(r"[0-9]+", gpus))):
             gpus = " to ".join(dict.fromkeys(map(_capability, (codes[0], codes[-1]))))
-    elif first.rocm:
-        driver = f"ROCm {first.rocm}"
-    glibc = first.values.get("c_stdlib_version", "")
-    return f"| `{first.toolkit}` | {_minors(variants)} | {gpus} | {driver} | {glibc} |"
+    elif variant.rocm:
+        driver = f"ROCm {variant.rocm}"
+    glibc = variant.values.get("c_stdlib_version", "")
+    return f"| `{variant.toolkit}` | {gpus} | {driver} | {glibc} |"
 
 
 def _capability(code: int) -> str:
     names = [f" ({name})" for start, name in GENERATIONS.items() if start <= code]
     return f"{code // 10}.{code % 10}{''.join(names[-1:])}"
-
-
-def _minors(variants: list[Variant]) -> str:
-    minors = [variant.pytorch for variant in variants]
-    (major, first), last = numbers(minors[0]), numbers(minors[-1])
-    is_unbroken = len(minors) > 2 and last == (major, first + len(minors) - 1)
-    return f"{minors[0]} to {minors[-1]}" if is_unbroken else ", ".join(minors)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,18 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from apex_channel import __version__
 from toy import CHECKOUT
 
 H100, PASCAL, KEPLER = ("NVIDIA H100 80GB HBM3", 9, 0), ("Tesla P100", 6, 0), ("Tesla K80", 3, 7)
-BLACKWELL = ("NVIDIA GeForce RTX 5090", 12, 0)
+BLACKWELL, V100 = ("NVIDIA GeForce RTX 5090", 12, 0), ("Tesla V100", 7, 0)
+URL = "https://example.invalid/apex-channel"
+CU128 = {"cuda": "12.8", "code": "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"}
+CU130 = {"cuda": "13.0", "code": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"}
+CU129 = {"cuda": "12.9", "code": "sm_50 sm_60 sm_70 sm_80 sm_90 sm_100 sm_120 compute_120"}
+CU118 = {"cuda": "11.8", "code": "sm_37 sm_50 sm_60 sm_70 sm_80 sm_90"}
+# The stand-in cannot load apex, so this is what remains when nothing else is wrong.
+NO_OTHER = ["apex-broken"]
 # Like the real one, it tells its version at once, and of its GPUs only after cuInit.
 LIBCUDA = """
 #include <stdio.h>
@@ -47,7 +55,6 @@ import types
 from torch import version
 __version__ = version.__version__
 _C = types.SimpleNamespace(_cuda_getArchFlags=lambda: {code!r})
-def compiled_with_cxx11_abi(): return {new_abi}
 """
 
 
@@ -85,9 +92,9 @@ def write_distribution(site, name, version, installer="pip"):
     write(info / "RECORD", "".join(f"{file.relative_to(site)},,\n" for file in files))
 
 
-def write_torch(site, version, cuda=None, hip=None, code="", new_abi=True, installer="pip"):
+def write_torch(site, version, cuda=None, hip=None, code="", installer="pip"):
     """A package that describes itself as PyTorch does, and computes nothing."""
-    write(site / "torch/__init__.py", STAND_IN.format(code=code, new_abi=new_abi))
+    write(site / "torch/__init__.py", STAND_IN.format(code=code))
     facts = f"__version__ = {version!r}\ncuda: str = {cuda!r}\nhip: str = {hip!r}\n"
     write(site / "torch/version.py", facts)
     write_distribution(site, "torch", version, installer)
@@ -145,7 +152,7 @@ class Patient:
         """Writes build.json as a packager would for this toolkit of variants/."""
         package = self.site / "apex"
         rows = json.loads((package / "doctor/toolkits.json").read_text())
-        (build,) = (row["build"] for row in rows if row["build"]["toolkit"] == toolkit)
+        (build,) = (row for row in rows if row["toolkit"] == toolkit)
         given = [f"--{name.replace('_', '-')}={value}" for name, value in build.items() if value]
         (package / "build.json").unlink(missing_ok=True)
         command = [sys.executable, package / "_build.py", package, "--packaging", packaging]
@@ -153,13 +160,14 @@ class Patient:
         if toolkit != "cpu":
             write(package / "lib/libapex.so.1", "")
 
-    def add_sources(self, packaging, toolkit, *releases):
+    def add_sources(self, packaging, toolkit):
         """Installs apex with empty libraries."""
         shutil.copytree(Path(compiled_sources().name, "apex"), self.site / "apex")
-        for release in releases:
-            write(self.site / f"apex/lib/libapex-torch{release}.so", "")
+        for name in ("libapex-cpu.so.1", "libapex-binding.so"):
+            write(self.site / "apex/lib" / name, "")
         self.describe_apex(packaging, toolkit)
-        write_distribution(self.site, "apex", "0.1.0", "conda" if packaging == "conda" else "pip")
+        installer = "conda" if packaging == "conda" else "pip"
+        write_distribution(self.site, "apex", __version__, installer)
 
     def run(self, *command, before=":"):
         """`before` is a line of the shell, such as one that the doctor has printed."""
@@ -201,3 +209,28 @@ def command_for(report, *expected):
     (command,) = {finding["command"] for finding in report["findings"]}
     assert "sudo" not in command
     return command
+
+
+def add_record(patient, name, version, build, channel="https://example.invalid/conda-forge"):
+    record = {"name": name, "url": f"{channel}/noarch/{name}-{version}-{build}.conda"}
+    write(patient.prefix / f"conda-meta/{name}-{version}-{build}.json", json.dumps(record))
+
+
+def as_conda(patient, toolkit, tool="conda", channel=URL, **torch):
+    write(patient.prefix / "conda-meta/history", f"# cmd: /gone/bin/{tool} create -n mamba\n")
+    write(patient.folder.parent / "bin" / tool, "").chmod(0o755)
+    patient.env["PATH"] += f":{patient.folder.parent}/bin"
+    write_torch(patient.site, "2.10.0", installer="conda", **torch)
+    add_record(patient, "pytorch", "2.10.0", f"{toolkit}_mkl_1")
+    if channel:
+        patient.add_sources("conda", toolkit)
+        add_record(patient, "apex", __version__, f"{toolkit}_h1_0", channel)
+
+
+def wheel_line(patient, toolkit):
+    options = ["--force-reinstall", "--no-deps", "--index-url", f"{URL}/wheels/{toolkit}"]
+    return pip_line(patient, *options, f"apex=={__version__}+{toolkit}")
+
+
+def pip_line(patient, *words):
+    return shlex.join([str(patient.python), "-m", "pip", "install", *words])

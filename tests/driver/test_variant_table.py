@@ -24,9 +24,10 @@ def test_a_new_toolkit_reaches_both(tmp_path):
         "toolkit: cuda132\npytorch: [2.12, 2.13, 2.15]\ncuda_compiler_version: 13.2\n",
     )
     texts = generate(toy.project)
-    assert (
-        "| `cuda132` | 2.12, 2.13, 2.15 | none | CUDA 13.0 (release 580) |"
-        in texts[tmp_path / PAGE]
-    )
+    assert "| `cuda132` | none | CUDA 13.0 (release 580) |" in texts[tmp_path / PAGE]
     assert '"toolkit_version": "13.2"' in texts[tmp_path / CATALOG]
     assert "| `rocm63` |" not in texts[tmp_path / PAGE]
+    # A new PyTorch must not change the doctor's list, which would rebuild every apex.
+    file = tmp_path / "variants/cuda132.yaml"
+    file.write_text(file.read_text().replace("2.15]", "2.15, 2.17]"))
+    assert generate(toy.project) == texts

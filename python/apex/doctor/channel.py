@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
-from apex.doctor.environment import Environment, read_json
+from apex.doctor.environment import Environment, Record, listing, read_json
 from apex.doctor.machine import read_text
 
 NAME = "apex-channel"
@@ -28,11 +29,31 @@ def as_url(location: str) -> str:
     return Path(os.path.abspath(os.path.expanduser(location))).as_uri()
 
 
+def folder_of(url: str) -> Path | None:
+    return Path(unquote(url.removeprefix("file://"))) if url.startswith("file://") else None
+
+
+def may_be_one(url: str) -> bool:
+    """The doctor stays off the network, so only a folder can be seen to be no channel."""
+    folder = folder_of(url)
+    return not folder or any(os.path.isdir(folder / name) for name in ("noarch", "wheels"))
+
+
+def may_hold(url: str, pattern: str) -> bool:
+    folder = folder_of(url)
+    return not folder or bool(listing(folder, pattern))
+
+
+def of_record(record: Record | None) -> str | None:
+    """Return the URL of the channel that a conda package came from."""
+    found = re.fullmatch(r"(.+://.+)/(noarch|linux-\w+)/[^/]+", (record or {}).get("url") or "")
+    return found[1] if found else None
+
+
 def origin(env: Environment) -> str | None:
     """Return the URL that conda or pip has recorded for apex. pip records no index."""
-    url = (env.package or {}).get("url") or ""
-    if found := re.match(r"(.+://.+)/noarch/", url):
-        return found[1]
+    if recorded := of_record(env.package):
+        return recorded
     for folder in env.apex.from_pip if env.apex else []:
         url = read_json(folder / "direct_url.json").get("url") or ""
         if found := re.match(r"(.+://.+)/wheels/", url):

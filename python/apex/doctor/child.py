@@ -14,6 +14,7 @@ from typing import Any
 from apex.doctor import probe
 
 Answers = dict[str, Any]
+TOO_SLOW = "no answer came within"
 
 
 class Child:
@@ -65,7 +66,7 @@ class Child:
         try:
             status = self._process.wait(max(0, self._deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            return f"no answer came within {self._seconds:g} s"
+            return f"{TOO_SLOW} {self._seconds:g} s"
         if status < 0:
             return f"Python was killed by signal {-status} ({signal.strsignal(-status)})"
         return f"Python ended with status {status}"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from apex import _build
-from apex._fit import Torch, find_bindings, library_folders, release_of
+from apex._fit import BINDING, CPU_LIBRARY, GPU_LIBRARY, Torch, find_library, numbers, too_old
 from apex.doctor.machine import is_same, read_text
 from apex.doctor.toolkits import catalog
 
@@ -92,6 +92,17 @@ class Copy:
         return not installer or len(installer) in sizes
 
     @property
+    def has_strays(self) -> bool:
+        """Whether lib/ holds libraries that conda did not put there.
+
+        They are the one trace of pip where conda has written the same version over it.
+        """
+        own = (self.record or {}).get("files") or []
+        names = {os.path.basename(path) for path in own if f"/{self.name}/lib/" in path}
+        found = [] if os.path.islink(self.path / "lib") else listing(self.path, "lib/*.so*")
+        return bool(names) and any(file.name not in names for file in found)
+
+    @property
     def is_pixis(self) -> bool:
         """pixi would undo what pip does to one of its PyPI dependencies."""
         return any("pixi" in read_text(folder / "INSTALLER") for folder in self.from_pip)
@@ -118,9 +129,7 @@ class Copy:
         return self.constant("__version__") or next(named, "of unknown version")
 
     def as_torch(self) -> Torch:
-        return Torch(
-            self.version, self.constant("cuda"), self.constant("hip"), None, str(self.path)
-        )
+        return Torch(self.version, self.constant("cuda"), self.constant("hip"), str(self.path))
 
 
 @dataclass
@@ -160,11 +169,12 @@ class Environment:
     def apex(self) -> Copy | None:
         """Ours, wherever it stands. An installed one counts before bare sources."""
         ours = [copy for copy in self.apexes if copy.is_ours]
-        return min(ours, key=lambda copy: not find_bindings(copy.path), default=None)
+        return min(ours, key=lambda copy: not find_library(copy.path, CPU_LIBRARY), default=None)
 
-    @cached_property
-    def bindings(self) -> dict[str, Path]:
-        return find_bindings(self.apex.path) if self.apex else {}
+    @property
+    def is_outdated(self) -> bool:
+        """Whether apex is from before 0.2, when each build was for one release of PyTorch."""
+        return bool(self.apex and (0,) < numbers(self.apex.version) < (0, 2))
 
     @cached_property
     def build(self) -> _build.Build | None:
@@ -172,13 +182,21 @@ class Environment:
         if not self.apex:
             return None
         toolkit = (self.apex.record or {}).get("build", "").partition("_")[0]
-        implied = (known.build for known in catalog() if known.name == toolkit)
+        implied = (known for known in catalog() if known.toolkit == toolkit)
         return _build.read(self.apex.path) or next(implied, None)
 
     @property
+    def toolkit(self) -> str | None:
+        return self.build.toolkit if self.build else None
+
+    @property
     def has_kernels(self) -> bool:
-        folders = library_folders(self.apex.path) if self.apex else []
-        return any(os.path.exists(folder / "libapex.so.1") for folder in folders)
+        return bool(self.apex and find_library(self.apex.path, GPU_LIBRARY))
+
+    @property
+    def missing_libraries(self) -> list[str]:
+        names = [CPU_LIBRARY, BINDING, *[GPU_LIBRARY] * (self.backend != "cpu")]
+        return [name for name in names if self.apex and not find_library(self.apex.path, name)]
 
     @property
     def backend(self) -> str:
@@ -204,7 +222,7 @@ class Environment:
     def package(self) -> Record | None:
         """conda's record of our apex, unless pip has replaced that with a wheel of ours."""
         record = self.record("apex", "apex-rocm")
-        is_ours = record and "_pytorch" in record["build"]
+        is_ours = record and re.match(r"(cpu|cuda[0-9]+|rocm[0-9]+)_", record["build"])
         return record if is_ours and not (self.apex and self.apex.from_pip) else None
 
     @cached_property
@@ -220,15 +238,15 @@ class Environment:
         )
 
     @cached_property
+    def history(self) -> str:
+        return read_text(self.conda / "conda-meta/history") if self.conda else ""
+
+    @cached_property
     def last_tool(self) -> tuple[str, str]:
         """The path and the name of the program that last changed the conda environment."""
-        history = read_text(self.conda / "conda-meta/history") if self.conda else ""
         verbs = "create|install|update|upgrade|remove|uninstall|env"
-        tools = re.findall(rf"^# cmd: (.+?) (?:{verbs}|-)", history, re.M) or [""]
+        tools = re.findall(rf"^# cmd: (.+?) (?:{verbs}|-)", self.history, re.M) or [""]
         return tools[-1], os.path.basename(tools[-1].removesuffix("/__main__.py"))
-
-    def fits(self, torch: Copy) -> bool:
-        return not self.bindings or release_of(torch.version) in self.bindings
 
     @cached_property
     def intruding_torch(self) -> Copy | None:
@@ -241,6 +259,5 @@ class Environment:
         )
         is_bare = not self.conda and self.facts["prefix"] == self.facts["base_prefix"]
         is_meant = is_home or (is_bare and is_same(first.entry, self.facts["user_site"]))
-        if self.fits(first):
-            return first if self.fits(second) and not is_meant else None
-        return first if self.fits(second) or not is_meant else None
+        is_older = too_old(first.as_torch()) and not too_old(second.as_torch())
+        return first if is_older or not is_meant else None

@@ -6,23 +6,19 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from apex._fit import Torch, mismatch
+from apex._fit import Torch, other_backend, too_old
 from apex.doctor import libraries
-from apex.doctor.child import Answers
-from apex.doctor.environment import Environment, is_within
+from apex.doctor.child import TOO_SLOW, Answers
+from apex.doctor.environment import Copy, Environment, is_within
 from apex.doctor.machine import Gpu, Machine, entries, is_same
-from apex.doctor.remedies import Remedies
+from apex.doctor.remedies import PAIR, Remedies
 from apex.doctor.shell import Shell, chain, export, line
-from apex.doctor.toolkits import (
-    code_for,
-    driver_needed,
-    in_cmake_form,
-    is_older,
-    serving,
-    torch_serves,
-)
+from apex.doctor.toolkits import code_for, driver_needed, in_cmake_form, is_older, runs_on
 
 TOLERANCE = 1e-4  # fp32 is some hundred times closer.
+ASKED_FOR_CUDA = "CONDA_OVERRIDE_CUDA asks for CUDA"
+# Their commands bring a build that suits the GPUs, so the present one is not judged by them.
+REPLACING = ("no-apex", "apex-outdated", "torch-mismatch")
 
 
 class Finding(NamedTuple):
@@ -48,8 +44,9 @@ class Examination:
 
     def findings(self) -> list[Finding]:
         found = [*self._library_path(), *self._dangling_links(), *self._apex(), *self._torch()]
-        if self.env.apex or not self.env.apexes:
-            found += self._gpus()
+        if not any(finding.id in REPLACING for finding in found):
+            found += self._apex_on_gpus()
+        found += self._torch_on_gpus()
         if failure := self.machine.driver.failure:
             advice = "Have it reloaded, or restart the machine."
             if self.machine.is_wsl:
@@ -58,11 +55,23 @@ class Examination:
             found.append(Finding("driver-broken", problem, None))
         # A failure that a finding above may explain gets no command of its own.
         ids = {finding.id for finding in found}
-        explains_torch = ids & {"library-path", "two-torches", "torch-mismatch"}
+        explains_torch = ids & {"library-path", "two-torches"} or (
+            self.torch and too_old(self.torch)
+        )
         if self.env.torch and not explains_torch and (failure := self.failure("torch")):
             problem = f"`import torch` fails: {_first_line(failure)}"
+            if failure.startswith(TOO_SLOW):  # It may be sound, on a slow disk.
+                return [
+                    Finding("torch-broken", f"{problem}. Try a longer --timeout.", None),
+                    *found,
+                ]
             return [Finding("torch-broken", problem, self.remedies.mend_torch()), *found]
-        return found if ids - {"dangling-links"} else [*found, *self._failures()]
+        harmless = {"dangling-links", *["two-torches"] * self.is_torch_usable}
+        return found if ids - harmless else [*found, *self._failures()]
+
+    @property
+    def is_torch_usable(self) -> bool:
+        return bool("torch" in self.answers and self.torch and not too_old(self.torch))
 
     def _library_path(self) -> Iterator[Finding]:
         machine, path = self.machine, entries("LD_LIBRARY_PATH")
@@ -126,16 +135,20 @@ class Examination:
         elif not first:
             command = remedies.mend_apex() if env.package else self._install()
             yield Finding("no-apex", f"apex is not installed in {env.prefix}.", command)
-        elif not env.bindings:
-            problem = f"The apex in {first.path} lacks its compiled libraries."
+        elif env.is_outdated:
+            problem = f"apex {first.version} fits only the PyTorch that it was built for."
+            yield Finding("apex-outdated", f"{problem} Later ones fit any.", remedies.install())
+        elif missing := env.missing_libraries:
+            problem = f"The apex in {first.path} lacks {' and '.join(missing)}."
             yield Finding("apex-broken", problem, remedies.mend_apex())
 
-    def _install(self, apex_serves: bool = False) -> str:
-        cuda = self.torch and self.torch.cuda
-        serves = not (cuda and serving(self.machine)) or torch_serves(
-            cuda or "", self.torch_code, self.machine
-        )
-        return self.remedies.install(apex_serves, serves)
+    def _install(self) -> str:
+        """Install apex, and a PyTorch if there is no trace of one."""
+        env, remedies = self.env, self.remedies
+        if env.torch or env.record("pytorch"):
+            return remedies.install()
+        torch = remedies.bring_torch()
+        return torch if PAIR in torch else chain(torch, remedies.install())
 
     def _torch(self) -> Iterator[Finding]:
         env, copy, mend = self.env, self.env.torch, self.remedies.mend_torch
@@ -144,108 +157,99 @@ class Examination:
             if env.apex or env.record("pytorch"):
                 yield Finding("no-torch", f"PyTorch is not installed in {env.prefix}.", mend())
             return
-        problem = None
-        if env.intruding_torch:
+        if problem := too_old(self.torch):
+            yield Finding("torch-mismatch", problem, mend())
+        elif problem := other_backend(self.torch, env.build):
+            yield Finding("torch-mismatch", problem, self.remedies.install())
+        if env.intruding_torch and not self.is_torch_usable:
             second = env.torches[1]
-            problem = (
-                f"PyTorch {copy.version} in {copy.path} hides {second.version} in {second.path}."
+            problem = f"PyTorch {copy.version} in {copy.path} hides {second.version} in"
+            yield Finding("two-torches", f"{problem} {second.path}.", mend())
+        elif (problem := _written_twice(copy)) and self.is_torch_usable:
+            advice = (
+                "It imports, so no command is given. But packages that were built for the other "
+                "one may fail, and removing or updating either one damages what is left."
             )
-        elif copy.record and copy.from_pip:
-            problem = (
-                f"pip and conda have both put a PyTorch in {copy.path}: pip "
-                f"{copy.from_pip[0].stem.split('-')[1]}, and conda {copy.record['version']}."
-            )
-        elif len(copy.distributions) > 1:
-            names = " and ".join(folder.stem for folder in copy.distributions)
-            problem = f"{names} are both installed in {copy.entry}, so their files are mixed."
-        if env.bindings and (misfit := mismatch(self.torch, env.build, env.bindings)):
-            yield Finding("torch-mismatch", misfit, mend())
-        elif "lacks a function" in (failure := self.failure("apex") or "") and not problem:
-            yield Finding("torch-mismatch", _first_line(failure), mend())
-        if problem:
+            yield Finding("two-torches", f"{problem} {advice}", None)
+        elif problem:
             yield Finding("two-torches", problem, mend())
 
-    def _gpus(self) -> Iterator[Finding]:
+    def _apex_on_gpus(self) -> Iterator[Finding]:
         env, machine, torch, build = self.env, self.machine, self.torch, self.env.build
-        gpus = machine.driver.gpus
-        sides = []  # A name, the driver that it needs, and its GPU code.
-        if build and build.backend == "cuda":
-            sides.append(
-                (f"apex for {build.toolkit}", driver_needed(build, gpus), build.architectures)
-            )
-        if torch and torch.cuda and (env.backend == "cuda" or not env.apex):
-            sides.append(
-                (f"PyTorch {torch.version}", f"{torch.cuda.split('.')[0]}.0", self.torch_code)
-            )
-        old = [(name, needed) for name, needed, _ in sides if is_older(machine.cuda, needed)]
-        bare = [(name, code) for name, _, code in sides if not all(code_for(g, code) for g in gpus)]
-        apex_serves = env.backend != "cpu" and not any(n[:4] == "apex" for n, _ in [*old, *bare])
-        if old:
-            driver = "The NVIDIA driver" if gpus else "By CONDA_OVERRIDE_CUDA, the driver"
-            needs = " and ".join(f"{name} needs CUDA {needed}" for name, needed in old)
-            where = "in Windows, never inside WSL" if machine.is_wsl else "by an administrator"
-            problem = (
-                f"{driver} supports CUDA {machine.cuda}, but {needs}. A newer driver, installed "
-                f"{where}, would also mend it.{self._last_resort()}"
-            )
-            yield Finding("driver-too-old", problem, self._install(apex_serves))
-        if bare:
-            lacking = dict.fromkeys(g for g in gpus for _, code in bare if not code_for(g, code))
-            holds = " ".join(f"{name} holds code for {', '.join(code)}." for name, code in bare)
-            problem = f"There is no code for {_named(list(lacking))}. {holds}"
-            if hiding := self._hide_gpus(list(lacking)):
-                yield Finding("gpu-without-code", f"{problem} No variant serves all GPUs.", hiding)
-            else:
-                command = self._install(apex_serves)
-                yield Finding("gpu-without-code", problem + self._last_resort(), command)
-        amd = machine.amd if env.backend == "rocm" else []
-        # One will do: a processor's own graphics often stand beside the real GPUs.
-        if build and amd and not any(code_for(gpu, build.architectures) for gpu in amd):
-            holds = f"apex holds code for {', '.join(build.architectures)}."
-            problem = f"There is no code for {_named(amd)}. {holds}"
-            yield Finding("gpu-without-code", problem + self._last_resort(), self._install())
+        gpus, name = machine.driver.gpus, f"apex for {env.toolkit}"
         if build and is_older(machine.glibc, build.glibc):
             problem = f"This system has glibc {machine.glibc}, but apex needs {build.glibc}."
-            yield Finding("glibc-too-old", problem, self._install())
-        if toolkits := serving(machine):
-            yield from self._cpu_build(toolkits[0].build.backend, apex_serves)
+            yield Finding("glibc-too-old", problem, self.remedies.install())
+        # Beside a PyTorch for the CPU, no tensor ever reaches the GPU kernels.
+        if not (env.apex and torch and (torch.cuda or torch.hip)):
+            return
+        if env.backend == "cpu":
+            cards = machine.amd if torch.hip else gpus
+            if (cards or (torch.cuda and machine.cuda)) and self.remedies.gpu_builds():
+                here = f"This machine has {_named(cards)}" if cards else ASKED_FOR_CUDA
+                yield self._other_build(
+                    "cpu-build", f"{here}, but apex is built for the CPU alone."
+                )
+        elif build and build.backend == "rocm":
+            if machine.amd and not runs_on(build._replace(glibc=None), machine):
+                problem = _no_code(name, machine.amd, build.architectures)
+                yield self._other_build("gpu-without-code", problem)
+        elif build:
+            if lack := self._driver_lacks(name, driver_needed(build, gpus)):
+                yield self._other_build("driver-too-old", lack)
+            if lacking := [gpu for gpu in gpus if not code_for(gpu, build.architectures)]:
+                problem = _no_code(name, lacking, build.architectures)
+                yield self._other_build("gpu-without-code", problem, self._hide_gpus(lacking))
 
-    def _cpu_build(self, backend: str, apex_serves: bool) -> Iterator[Finding]:
-        machine, torch = self.machine, self.torch
-        names = ["apex"] if self.env.apex and self.env.backend == "cpu" else []
-        if torch and not (torch.cuda or torch.hip):
-            names.append(f"PyTorch {torch.version}")
-        if names:
-            gpus = machine.driver.gpus if backend == "cuda" else machine.amd
-            here = (
-                f"This machine has {_named(gpus)}" if gpus else "CONDA_OVERRIDE_CUDA asks for CUDA"
-            )
-            verb = "are" if len(names) > 1 else "is"
-            problem = f"{here}, but {' and '.join(names)} {verb} built for the CPU alone."
-            yield Finding("cpu-build", problem, self._install(apex_serves))
+    def _other_build(self, id: str, problem: str, last_resort: str | None = None) -> Finding:
+        if command := self.remedies.gpu_build():
+            return Finding(id, problem, command)
+        if builds := self.remedies.gpu_builds():
+            lack = f"The build for {builds[0].toolkit} would serve, but the channel lacks it."
+            return Finding(id, f"{problem} {lack} `build-all` adds it.", None)
+        return Finding(id, f"{problem} No build of apex serves every GPU here.", last_resort)
 
-    def _last_resort(self) -> str:
-        if serving(self.machine):
-            return ""
-        return " No GPU variant serves this machine, so the command installs the CPU build."
+    def _torch_on_gpus(self) -> Iterator[Finding]:
+        """Such a PyTorch still computes on the CPU, so replacing it is left to the user."""
+        if not (self.torch and self.torch.cuda):
+            return
+        name, gpus = f"PyTorch {self.torch.version}", self.machine.driver.gpus
+        verdict = "No build of apex changes that."
+        if problem := self._driver_lacks(name, f"{self.torch.cuda.split('.')[0]}.0"):
+            yield Finding("driver-too-old", f"{problem} {verdict}", None)
+        if lacking := [gpu for gpu in gpus if not code_for(gpu, self.torch_code)]:
+            problem = f"{_no_code(name, lacking, self.torch_code)} {verdict}"
+            yield Finding("gpu-without-code", problem, self._hide_gpus(lacking))
+
+    def _driver_lacks(self, name: str, needed: str | None) -> str | None:
+        machine = self.machine
+        if not is_older(machine.cuda, needed):
+            return None
+        driver = (
+            "The NVIDIA driver" if machine.driver.gpus else "By CONDA_OVERRIDE_CUDA, the driver"
+        )
+        where = "in Windows, never inside WSL" if machine.is_wsl else "by an administrator"
+        return (
+            f"{driver} supports CUDA {machine.cuda}, but {name} needs CUDA {needed}. A newer "
+            f"driver, installed {where}, would mend it."
+        )
 
     def _hide_gpus(self, lacking: list[Gpu]) -> str | None:
         gpus = self.machine.driver.gpus
-        if serving(self.machine) or set(gpus) == set(lacking):
-            return None
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else list(map(str, range(len(gpus))))
         kept = [name for name, gpu in zip(names, gpus) if gpu not in lacking]
-        return export("CUDA_VISIBLE_DEVICES", [",".join(kept)])
+        return export("CUDA_VISIBLE_DEVICES", [",".join(kept)]) if kept else None
 
     def _failures(self) -> Iterator[Finding]:
         remedies = self.remedies
         if failure := self.failure("apex"):
             problem = f"`import apex` fails: {_first_line(failure)}"
-            yield Finding("apex-broken", problem, remedies.mend_apex(failure))
+            yield Finding("apex-broken", problem, remedies.mend_apex())
         elif failure := self.failure("kernels"):
             problem = f"The kernel did not finish: {_first_line(failure)}"
             yield Finding("kernel-failed", problem, remedies.mend_apex())
+        expects_gpu = self.env.backend == "cuda" and self.torch and self.torch.cuda
         for run in self.answers.get("kernels", []):
             on = f"The kernel on {run['device']}"
             if run["busy"]:
@@ -255,48 +259,26 @@ class Examination:
                 what = run["failure"] or f"its result is off by {run['error']:.2g}"
                 problem = f"{on} fails: {_first_line(what)}"
                 yield Finding("kernel-failed", problem, remedies.mend_apex())
-            elif run["device"] == "cpu" and self.env.backend == "cuda" and self.machine.driver.gpus:
-                if self.env.has_kernels:
-                    problem = "The driver offers a GPU, but PyTorch cannot use it."
-                    yield Finding("torch-broken", problem, remedies.mend_torch())
-        if self.env.backend != "cpu" and not self.env.has_kernels:
-            problem = "apex lacks libapex.so.1, which holds its GPU kernels."
-            yield Finding("apex-broken", problem, remedies.mend_apex())
+            elif run["device"] == "cpu" and expects_gpu and self.machine.driver.gpus:
+                problem = "The driver offers a GPU, but PyTorch cannot use it."
+                yield Finding("torch-broken", f"{problem} `torch.cuda.init()` says why.", None)
 
-    def notes(self) -> Iterator[str]:
-        """Say what is worth knowing, and is no fault."""
-        env, machine = self.env, self.machine
-        has_gpu = bool(machine.driver.gpus or machine.amd)
-        if not has_gpu and machine.driver.cuda and "CUDA_VISIBLE_DEVICES" in os.environ:
-            yield "CUDA_VISIBLE_DEVICES leaves no GPU visible, so none was checked."
-        elif not (has_gpu or machine.driver.cuda) and machine.has_nvidia_card:
-            yield (
-                "There is an NVIDIA card, but no driver. An administrator must install one; a "
-                "container must be started with access to the GPU."
-            )
-        elif not has_gpu and env.backend != "cpu":
-            yield "There is no GPU here, so the GPU kernels were not run. Ask again beside one."
-        elif not has_gpu and machine.is_login_node and not machine.override:
-            yield (
-                "This looks like a cluster's login node. If the compute nodes have GPUs, set "
-                "CONDA_OVERRIDE_CUDA to the CUDA version that nvidia-smi shows there, and run the "
-                "doctor again."
-            )
-        elif not has_gpu and machine.is_wsl:
-            yield "WSL sees no GPU. That takes WSL 2 and NVIDIA's driver for Windows, none inside."
-        elif has_gpu and env.backend == "cpu" and not serving(machine):
-            yield "No GPU variant serves this driver and GPU, so the CPU build is the right one."
-        if env.conda and env.backend == "cuda" and not (machine.driver.cuda or machine.override):
-            cuda = env.build.toolkit_version if env.build else "12.9"
-            yield f"Without a driver, set CONDA_OVERRIDE_CUDA={cuda} to change this environment."
-        if not libraries.overridden(env, self.answers.get("libraries", [])):
-            for folder in libraries.system_folders(env):
-                yield f"LD_LIBRARY_PATH lists {folder}, which does PyTorch no harm here."
-        if not os.access(env.prefix, os.W_OK) and env.manager != "pip":
-            yield f"You cannot write to {env.prefix}. To change packages, make one of your own."
-        if not env.intruding_torch:
-            for copy in env.torches[1:]:
-                yield f"PyTorch {copy.version} in {copy.path} is hidden by the one in use."
+
+def _written_twice(copy: Copy) -> str | None:
+    if copy.record and (copy.from_pip or copy.has_strays):
+        pips = f"pip {copy.from_pip[0].stem.split('-')[1]}, and " if copy.from_pip else "last "
+        return (
+            f"pip and conda have both put a PyTorch in {copy.path}: {pips}conda "
+            f"{copy.record['version']}."
+        )
+    if len(copy.distributions) > 1:
+        names = " and ".join(folder.stem for folder in copy.distributions)
+        return f"{names} are both installed in {copy.entry}, so their files are mixed."
+    return None
+
+
+def _no_code(name: str, gpus: list[Gpu], code: list[str]) -> str:
+    return f"{name} has no code for {_named(gpus)}, only for {', '.join(code)}."
 
 
 def _named(gpus: list[Gpu]) -> str:

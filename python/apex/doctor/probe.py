@@ -58,24 +58,23 @@ def interpreter() -> dict[str, Any]:
 
 def torch_facts(torch: Any) -> list[Any]:
     """Return the fields of apex._fit.Torch."""
-    return [
-        str(torch.__version__),
-        torch.version.cuda,
-        torch.version.hip,
-        torch.compiled_with_cxx11_abi(),
-        os.path.dirname(torch.__file__),
-    ]
+    version = torch.version
+    return [str(torch.__version__), version.cuda, version.hip, os.path.dirname(torch.__file__)]
 
 
 def run_kernel(torch: Any, device: str) -> float:
     """Return the largest error of a LayerNorm against its formula in float64."""
+    import amp_C
     from apex.normalization.fused_layer_norm import fused_layer_norm_affine
 
     torch.manual_seed(0)
     x, weight, bias = torch.randn(32, 256), torch.randn(256), torch.randn(256)
     result = fused_layer_norm_affine(x.to(device), weight.to(device), bias.to(device), 256, 1e-5)
-    # The negation shows that PyTorch, too, has code for this device.
-    negated = result.neg().cpu()
+    # On the CPU the LayerNorm is PyTorch's work, but this is compiled for every device.
+    doubled, overflow = torch.empty_like(result), torch.zeros(1, dtype=torch.int32, device=device)
+    amp_C.multi_tensor_scale(65536, overflow, [[result], [doubled]], 2.0)
+    # The division shows that PyTorch, too, has code for this device.
+    negated = doubled.div(-2).cpu()
     centred = x.double() - x.double().mean(1, keepdim=True)
     expected = centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt() * weight + bias
     return float((expected + negated).abs().nan_to_num(1e30, 1e30).max())
@@ -83,11 +82,10 @@ def run_kernel(torch: Any, device: str) -> float:
 
 def run_kernels(torch: Any) -> list[dict[str, Any]]:
     """Try one GPU of each model that is not full, since each context takes time. Else the CPU."""
-    from apex._fit import library_folders
+    from apex import _fit, _loader
 
-    folders = library_folders(importlib.import_module("apex._binding")._PACKAGE)
     models = {"cpu": "cpu"}
-    if any((folder / "libapex.so.1").exists() for folder in folders) and torch.cuda.is_available():
+    if _loader.find(_fit.GPU_LIBRARY) and torch.cuda.is_available():
         count = torch.cuda.device_count()
         models = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(count)}
     runs: dict[str, dict[str, Any]] = {}
@@ -115,12 +113,14 @@ def stack() -> None:
         tell("libraries", loaded_libraries())
         # torch.cuda.get_arch_list() is empty without a usable GPU.
         tell("torch_code", (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split())
+        tell("cxx11_abi", getattr(torch._C, "_GLIBCXX_USE_CXX11_ABI", None))
         tell("torch", torch_facts(torch))
         stage = "apex"
-        # Another project's apex is not run.
+        # Another project's apex is not run, nor one of ours from before 0.2.
         package = os.path.dirname(facts["origins"].get("apex") or os.devnull)
-        if os.path.exists(os.path.join(package, "_binding.py")):
+        if os.path.exists(os.path.join(package, "_loader.py")):
             importlib.import_module("apex")
+            tell("fast_path_off", importlib.import_module("apex._fast").off)
             tell("apex", True)
             stage = "kernels"
             tell("kernels", run_kernels(torch))

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from apex._fit import numbers, too_old
 from apex.doctor.channel import without_secrets
 from apex.doctor.findings import Examination
+from apex.doctor.notes import notes_on
 from apex.doctor.shell import preconditions
 
 FORMAT = 1
+WHY_FAST = "it agreed with the base path in the check at import"
 Report = dict[str, Any]
 
 
@@ -17,7 +20,7 @@ def as_data(examination: Examination) -> Report:
     env, machine, answers = examination.env, examination.machine, examination.answers
     driver, torch = machine.driver, examination.torch
     findings = examination.findings()
-    notes = list(examination.notes())
+    notes = list(notes_on(examination))
     notes += dict.fromkeys(need for f in findings for need in preconditions(f.command or ""))
     report = {
         "format": FORMAT,
@@ -54,17 +57,22 @@ def as_data(examination: Examination) -> Report:
     if torch:
         report["torch"] = {
             **torch._asdict(),
+            "cxx11_abi": answers.get("cxx11_abi"),
             "source": env.torch.source if env.torch else "unknown",
             "architectures": examination.torch_code,
             "loads": "torch" in answers,
         }
     if env.apex:
+        loads = "apex" in answers and env.apex is env.apexes[0]
+        served = [torch.version] if torch and not (too_old(torch) or env.is_outdated) else []
+        off = answers.get("fast_path_off")
         report["apex"] = {
             "version": env.apex.version,
             "location": str(env.apex.path),
-            "pytorch": list(env.bindings),
+            "pytorch": [".".join(map(str, numbers(version)[:2])) for version in served],
             "build": env.build._asdict() if env.build else None,
-            "loads": "apex" in answers and env.apex is env.apexes[0],
+            "loads": loads,
+            "fast_path": {"in_use": not off, "reason": off or WHY_FAST} if loads else None,
         }
     return _cleaned(report)
 
@@ -108,6 +116,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "Environment", f"{env['prefix']} ({env['manager']}), Python {env['python_version']}"
     yield "PyTorch", _torch(report["torch"]) if report["torch"] else "not installed"
     yield "apex", _apex(report["apex"]) if report["apex"] else "not installed"
+    if path := report["apex"] and report["apex"]["fast_path"]:
+        yield "Path", f"the {'fast' if path['in_use'] else 'base'} path: {path['reason']}"
     for run in report["kernels"]:
         result = "failed" if run["failure"] else f"differs from float64 by {run['error']:.1e}"
         yield "Kernel", f"LayerNorm on {run['device']} {result}"
@@ -124,9 +134,8 @@ def _torch(torch: Report) -> str:
 
 def _apex(apex: Report) -> str:
     build, parts = apex["build"], [f"{apex['version']} in {apex['location']}"]
-    parts.append(f"for PyTorch {', '.join(apex['pytorch']) or 'none'}")
     if build:
-        parts[1] = f"{build['packaging']} build for {build['toolkit']}, {parts[1]}"
+        parts.append(f"{build['packaging']} build for {build['toolkit']}")
         if build["architectures"]:
             parts.append(f"GPU code: {', '.join(build['architectures'])}")
     return f"\n{'':<13}".join(parts)

@@ -7,7 +7,6 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 from apex.doctor import channel
 from apex.doctor.environment import Environment, Record, read_json
@@ -39,35 +38,48 @@ def preconditions(command: str) -> list[str]:
     return [f"First set {v[3:-4]} to {what}." for v, what in UNKNOWNS.items() if v in command]
 
 
+def _conda_name(toolkit: str) -> str:
+    return "apex-rocm" if toolkit.startswith("rocm") else "apex"
+
+
+def _conda_file(toolkit: str) -> str:
+    return f"noarch/{_conda_name(toolkit)}-[0-9]*-{toolkit}_h*"
+
+
+def _wheel_file(version: str, toolkit: str) -> str:
+    return f"wheels/{toolkit}/apex-{version}+{toolkit}-*.whl"
+
+
+def _exact(record: Record) -> str:
+    return "{name}={version}={build}".format(**record)
+
+
 class Shell:
     def __init__(self, env: Environment, given: str | None, nearby: Sequence[str] = ()) -> None:
         self.env = env
-        known = (given, channel.origin(env), channel.mapping(), *nearby)
-        self._channels = [channel.as_url(location) for location in known if location]
-        self._given = given and channel.as_url(given)
+        known = (channel.origin(env), channel.mapping(), *nearby)
+        urls = (channel.as_url(location) for location in known if location)
+        self._channels = [channel.as_url(given)] if given else [*filter(channel.may_be_one, urls)]
 
     def _channel(self, holding: str) -> str | None:
-        """Return the best URL, passing over folders that lack what is needed."""
-        for url in self._channels:
-            folder = unquote(url.removeprefix("file://"))
-            if url == self._given or url[:5] != "file:" or os.path.exists(f"{folder}/{holding}"):
-                return url
-        return None
+        """Return the best URL, passing over folders in which no file matches the pattern."""
+        return next((url for url in self._channels if channel.may_hold(url, holding)), None)
 
-    def has_wheel(self, toolkit: str) -> bool:
-        """False also where that cannot be known."""
-        return bool(self._channel(f"wheels/{toolkit}"))
+    def offers(self, toolkit: str, wheel: str | None = None) -> bool:
+        """Whether there may be a conda package for the toolkit, or a wheel of this version."""
+        pattern = _wheel_file(wheel, toolkit) if wheel else _conda_file(toolkit)
+        return not self._channels or bool(self._channel(pattern))
 
-    def _conda_channel(self) -> str:
-        if not (url := self._channel("noarch")):
+    def _conda_channel(self, url: str | None) -> str:
+        if not url:
             return SOME_CHANNEL
         public, mapped = channel.without_secrets(url), channel.mapping() or ""
         # The mapped name carries the credentials without showing them. pixi knows no mapping.
         has_secret = mapped != public == channel.without_secrets(mapped)
         return channel.NAME if has_secret and self.env.manager != "pixi" else shlex.quote(public)
 
-    def _below_channel(self, path: str) -> str:
-        url = self._channel(path)
+    def _below_channel(self, path: str, holding: str) -> str:
+        url = self._channel(holding)
         if not url:
             return f"{SOME_CHANNEL}/{shlex.quote(path)}"
         return shlex.quote(f"{channel.without_secrets(url)}/{path}")
@@ -95,40 +107,71 @@ class Shell:
         # uv asks only the first index that knows a name, and its --index-url comes last.
         option = "--index" if self._uses_uv else "--index-url"
         install = self.pip("install", "--force-reinstall", "--no-deps", option)
-        index = self._below_channel(f"wheels/{toolkit}")
+        index = self._below_channel(f"wheels/{toolkit}", _wheel_file(version, toolkit))
         return f"{install} {index} {shlex.quote(f'apex=={version}+{toolkit}')}"
 
     def sdist(self, version: str) -> str:
         install = self.pip("install", "--force-reinstall", "--no-deps", "--no-cache-dir")
-        return f"{install} {self._below_channel(f'wheels/apex-{version}.tar.gz')}"
+        path = f"wheels/apex-{version}.tar.gz"
+        return f"{install} {self._below_channel(path, path)}"
 
-    def conda_install(self, *specs: str, cuda: str | None = None, again: bool = False) -> str:
+    def conda_apex(
+        self, toolkit: str, *others: str, again: bool = False, is_plain: bool = False
+    ) -> str:
+        """`is_plain` leaves the toolkit to the solver."""
+        name = _conda_name(toolkit)
+        if again and self.env.manager == "pixi":
+            return self.conda_reinstall([{"name": each} for each in (name, *others)])
+        # A channel may still hold 0.1, which would bring a PyTorch of its own.
+        spec = f"{name}>=0.2" if is_plain else f"{name} >=0.2 {toolkit}*"
+        # No conda-forge: given that, conda also updates openssl.
+        ours = self._conda_channel(self._channel(_conda_file(toolkit)))
+        return self._install([spec, *others], [ours], again=again)
+
+    def conda_install(self, *specs: str, cuda: str | None = None) -> str:
         """`cuda` is the driver to solve for, where the solver would not see that by itself."""
-        ours = self._conda_channel() if any("apex" in spec for spec in specs) else None
-        if self.env.manager == "pixi":
-            add = self._pixi("workspace", "channel", "add", "--no-install", "--prepend")
-            return chain(
-                ours and f"{add} {ours}",
-                cuda and self._pixi("workspace", "system-requirements", "add", "cuda", cuda),
-                self._override(cuda) + self._pixi("add", *specs),
-            )
-        # The user's own list of channels may hold our name unmapped.
-        start = self._conda("install", *["--force-reinstall"] * again, "--override-channels")
-        channels = f"-c {ours} -c {UPSTREAM}" if ours else f"-c {UPSTREAM}"
-        return f"{self._override(cuda)}{start} {channels} {line(*specs)}"
+        ours = self._conda_channel(self._channel("*/apex-pytorch-*"))
+        channels = [ours] * any("apex" in spec for spec in specs) + [UPSTREAM]
+        return self._install(specs, channels, cuda)
 
-    def pixi_pypi(self, name: str, spec: str, again: bool) -> str:
-        if again:
-            return self.conda_reinstall([{"name": name}])
-        return self._pixi("add", "--pypi", name + spec)
+    def conda_keep(self, record: Record, cuda: str | None = None) -> str:
+        return self._install([_exact(record)], self._sources([record]), cuda)
 
     def conda_reinstall(self, records: list[Record], cuda: str | None = None) -> str:
         if self.env.manager == "pixi":
             name = self._pixi_facts().get("environment_name", "default")
             names = (record["name"] for record in records)
             return self._override(cuda) + self._pixi("reinstall", "-e", name, *names)
-        specs = ("{name}={version}={build}".format(**record) for record in records)
-        return self.conda_install(*specs, cuda=cuda, again=True)
+        return self._install([*map(_exact, records)], self._sources(records), cuda, again=True)
+
+    def _sources(self, records: list[Record]) -> list[str]:
+        """Return the channels that these packages came from."""
+        urls = (channel.of_record(record) or UPSTREAM for record in records)
+        names = (UPSTREAM if url.endswith(UPSTREAM) else self._conda_channel(url) for url in urls)
+        return list(dict.fromkeys(names))
+
+    def _install(
+        self,
+        specs: Sequence[str],
+        channels: list[str],
+        cuda: str | None = None,
+        again: bool = False,
+    ) -> str:
+        if self.env.manager == "pixi":
+            add = self._pixi("workspace", "channel", "add", "--no-install", "--prepend")
+            is_ours = any("apex" in spec for spec in specs)
+            return chain(
+                f"{add} {channels[0]}" if is_ours else None,
+                cuda and self._pixi("workspace", "system-requirements", "add", "cuda", cuda),
+                self._override(cuda) + self._pixi("add", *specs),
+            )
+        # The user's own list of channels may hold our name unmapped.
+        start = self._conda("install", *["--force-reinstall"] * again, "--override-channels")
+        options = " ".join(f"-c {name}" for name in channels)
+        return f"{self._override(cuda)}{start} {options} {line(*specs)}"
+
+    def pixi_pypi(self, spec: str) -> str:
+        return self._pixi("add", "--pypi", spec)
 
     def conda_remove(self, *names: str) -> str:
         """Removes these alone, and nothing that depends on them."""

@@ -6,34 +6,27 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from apex._build import Build
 from apex._fit import numbers
 from apex.doctor.machine import Gpu, Machine
 
-# PyPI has one flavour of each PyTorch: from this release on, this CUDA and these GPUs.
+# It runs on every driver from release 525, and on every GPU from Pascal on. CUDA 13 does neither.
+DEFAULT = "cuda129"
+# PyPI has one flavour of each PyTorch: below this limit, this CUDA and these GPUs.
 PYPI_TORCH = [
-    ((2, 11), "13.0", ["75-real", "80-real", "90-real", "100-real", "120-real"]),
-    ((2, 8), "12.8", ["70-real", "80-real", "90-real", "100-real", "120-real"]),
-    ((2, 5), "12.4", ["50-real", "60-real", "70-real", "80-real", "90-real"]),
+    ("", "13.0", ["75-real", "80-real", "90-real", "100-real", "120-real"]),
+    (",<2.11", "12.8", ["70-real", "80-real", "90-real", "100-real", "120-real"]),
+    (",<2.8", "12.4", ["50-real", "60-real", "70-real", "80-real", "90-real"]),
 ]
 
 
-class Toolkit(NamedTuple):
-    build: Build
-    pytorch: list[str]
-
-    @property
-    def name(self) -> str:
-        return self.build.toolkit
-
-
-def catalog() -> list[Toolkit]:
-    """Return the toolkits of variants/, newest first."""
+def catalog() -> list[Build]:
+    """Return the toolkits of variants/ in the solver's order, the default one first."""
     rows = json.loads(Path(__file__).with_name("toolkits.json").read_bytes())
-    toolkits = [Toolkit(Build.of("conda", **row["build"]), row["pytorch"]) for row in rows]
-    return sorted(toolkits, key=lambda toolkit: numbers(toolkit.name), reverse=True)
+    builds = [Build.of("conda", **row) for row in rows]
+    builds.sort(key=lambda build: numbers(build.toolkit), reverse=True)
+    return sorted(builds, key=lambda build: numbers(build.toolkit) > numbers(DEFAULT))
 
 
 def in_cmake_form(torch_code: Iterable[str]) -> list[str]:
@@ -76,27 +69,22 @@ def is_older(version: str | None, than: str | None) -> bool:
     return bool(version and than and (*numbers(version), 0)[:2] < (*numbers(than), 0)[:2])
 
 
-def serving(machine: Machine, gpus: list[Gpu] | None = None) -> list[Toolkit]:
-    """Return the GPU toolkits that would work on this machine, newest first."""
-    gpus = machine.driver.gpus if gpus is None else gpus
-
-    def serves(build: Build) -> bool:
-        if build.backend == "rocm":
-            return not machine.cuda and any(code_for(g, build.architectures) for g in machine.amd)
-        return (
-            bool(build.backend == "cuda" and machine.cuda)
-            and all(code_for(gpu, build.architectures) for gpu in gpus)
-            and not is_older(machine.cuda, driver_needed(build, gpus))
-        )
-
-    return [t for t in catalog() if serves(t.build) and not is_older(machine.glibc, t.build.glibc)]
+def runs_on(build: Build, machine: Machine) -> bool:
+    """Whether nothing that is known of the machine rules this build out."""
+    if is_older(machine.glibc, build.glibc):
+        return False
+    if build.backend == "rocm":
+        # One will do: a processor's own graphics often stand beside the real GPUs.
+        return not machine.amd or any(code_for(gpu, build.architectures) for gpu in machine.amd)
+    gpus = machine.driver.gpus
+    has_code = all(code_for(gpu, build.architectures) for gpu in gpus)
+    return has_code and not is_older(machine.cuda, driver_needed(build, gpus))
 
 
-def pypi_torch_serves(release: str, machine: Machine) -> bool:
-    for first, cuda, code in PYPI_TORCH:
-        if numbers(release) >= first:
-            return torch_serves(cuda, code, machine)
-    return False
+def pypi_torch_limit(machine: Machine) -> str | None:
+    """Return what holds pip to a PyTorch that suits the machine, or None if PyPI has none."""
+    fitting = (limit for limit, cuda, code in PYPI_TORCH if torch_serves(cuda, code, machine))
+    return next(fitting, None)
 
 
 def torch_serves(cuda: str, architectures: list[str], machine: Machine) -> bool:
