@@ -20,8 +20,8 @@ if _is_for_the_doctor():
     # It must start whatever state PyTorch is in, and it changes nothing.
     sys.dont_write_bytecode = True
 else:
-    # The binding comes first: no part of apex may be left importable if it fails.
-    from apex import _binding, multi_tensor_apply, normalization, optimizers  # noqa: F401
+    # The loader comes first: no part of apex may be left importable if it fails.
+    from apex import _loader, multi_tensor_apply, normalization, optimizers  # noqa: F401
     from apex._warnings import (
         DeprecatedFeatureWarning,
         check_cudnn_version_and_warn,

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from apex._compat import get_autocast_dtype, is_autocast_enabled
+
 _16_BIT = (torch.float16, torch.bfloat16)
 
 # The dtype of apex.amp's casts, under the type of the device that has them. apex.amp fills it.
@@ -29,8 +31,8 @@ def _cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:
     Under the casts of apex.amp, on either device, they go to fp32 as for torch's norms.
     """
     for device, dtype in amp_dtypes.items():
-        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype:
+        if is_autocast_enabled(device) and get_autocast_dtype(device) == dtype:
             return _cast(args, torch.float32, device)
     if not torch.is_autocast_enabled():
         return args
-    return _cast(args, torch.get_autocast_dtype("cuda"))
+    return _cast(args, get_autocast_dtype("cuda"))

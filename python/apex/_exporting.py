@@ -2,8 +2,10 @@
 
 import torch
 
+from apex._compat import is_compiling
+
 # Before 2.7, PyTorch does not tell an export from a compilation.
-_in_export = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+_in_export = getattr(torch.compiler, "is_exporting", is_compiling)
 
 
 def is_exporting() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 
 _forward = _ops.norm_forward.default
 _backward = _ops.norm_backward.default

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 
 _forward = _ops.norm_forward.default
 _backward = _ops.norm_backward.default

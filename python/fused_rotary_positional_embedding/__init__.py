@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 from apex.transformer.functional._rope_forms import as_sequence, image_tables, packed_as_batch
 
 _rope = _ops.rope.default

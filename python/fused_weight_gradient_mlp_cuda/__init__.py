@@ -8,9 +8,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import operator as _operator
 
-_accumulate = _ops.weight_gradient.default
+_accumulate = _operator("weight_gradient")
 _16_BIT = (torch.float16, torch.bfloat16)
 
 

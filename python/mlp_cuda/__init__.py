@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 from apex.mlp._layers import split as _split
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 from scaled_softmax_cuda import backward
 
 __all__ = ["backward", "forward", "get_batch_per_block"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 
 
 def forward(x: Tensor, scale: float | Tensor) -> Tensor:

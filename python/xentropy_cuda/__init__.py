@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 import apex
-from apex._binding import ops as _ops
+from apex._ops import ops as _ops
 
 __version__ = apex.__version__
 

@@ -97,7 +97,7 @@ def test_compiles_and_exports(device):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (0, torch.ones(2, 3, 8, dtype=torch.int32), "cls_output is Int"),
+        (0, torch.ones(2, 3, 8, dtype=torch.int32), "cls_output is torch.int32"),
         (1, torch.ones(2, 3), "Use int64"),
         (1, torch.ones(6, dtype=torch.int64), r"must have shape \[2, 3\]"),
         (2, torch.ones(2), "Sum it first"),

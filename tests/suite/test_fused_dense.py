@@ -127,7 +127,10 @@ def test_bad_tensors_are_refused(device):
     (x, w1, b1, w2, b2), dy = new_inputs(5, device=device)
     with pytest.raises(RuntimeError, match=r"receives 4 features.* has \[6, 5\]"):
         FusedDense(5, 6, device=device)(x)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="has dtype Float, but the input has"):
+    with (
+        torch.no_grad(),
+        pytest.raises(RuntimeError, match="has dtype torch.float32, but the input has"),
+    ):
         FusedDenseGeluDense(4, 5, 6, device=device)(x.half())
     gelu_out, _, gelu_in = fused_dense_cuda.linear_gelu_linear_forward(x, w1, b1, w2, b2)
     with pytest.raises(RuntimeError, match=r"gelu_in is torch.float32 \[1, 3, 5\]"):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import apex
-from apex import _binding
+from apex import _loader
 from apex._build import Build, read
-from apex._fit import Torch, find_bindings, mismatch
+from apex._fit import CPU_LIBRARY, GPU_LIBRARY, Torch, find_library, other_backend, too_old
 
 TOP_LEVEL = [
     "amp_C",
@@ -79,7 +79,6 @@ def test_version_is_that_of_the_distribution():
 CPU = Build.of("wheel", "cpu")
 CUDA = Build.of("conda", "cuda129", "12.9", "80-real;90")
 ROCM = Build.of("conda", "rocm63", "6.3", "gfx942")
-RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 
 @pytest.fixture
@@ -89,71 +88,44 @@ def package(tmp_path):
     return folder
 
 
-def refusal(package):
-    with pytest.raises(ImportError) as caught:
-        _binding.load(package)
-    assert "To mend it, run:" in str(caught.value)
-    return str(caught.value)
-
-
-def test_the_packages_own_binding_comes_before_the_environments(package, tmp_path):
-    own, shared = package / "lib/libapex-torch2.10.so", tmp_path / "lib/libapex-torch2.9.so"
-    for file in (own, shared, tmp_path / "lib" / own.name):
-        file.touch()
-    assert list(find_bindings(package).items()) == [("2.9", shared), ("2.10", own)]
+def test_the_packages_own_libraries_come_before_the_environments(package, tmp_path):
+    for name in (CPU_LIBRARY, GPU_LIBRARY):
+        (tmp_path / "lib" / name).touch()
+    assert find_library(package, GPU_LIBRARY) == tmp_path / "lib" / GPU_LIBRARY
+    (package / "lib" / CPU_LIBRARY).touch()
+    assert find_library(package, CPU_LIBRARY) == package / "lib" / CPU_LIBRARY
+    assert find_library(package, GPU_LIBRARY) is None
 
 
 @pytest.mark.parametrize(
     ("build", "found", "message"),
     [
-        (CUDA, ("2.10.1+cu130", "13.0", None, True), None),
-        (CUDA, ("2.10.0+cpu", None, None, True), None),
-        (CPU, ("2.10.0", "12.8", None, True), None),
-        (ROCM, ("2.10.0", None, "6.3.42", True), None),
-        (ROCM, ("2.10.0", None, None, True), None),
-        (None, ("2.10.0", None, "6.3.42", True), None),
-        (CPU, ("2.1.0", None, None, True), r"PyTorch 2\.10, but 2\.1\.0"),
-        (CUDA, ("2.10.0", None, "6.3.42", True), "CUDA 12.9, but .* ROCm 6.3.42"),
-        (ROCM, ("2.10.0", "12.9", None, True), "ROCm 6.3, but .* CUDA 12.9"),
-        (ROCM, ("2.10.0", None, "7.0.1", True), "ROCm 6.3, but .* ROCm 7.0.1"),
-        (CPU, ("2.10.0", None, None, False), "11 ABI, but .* ABI from before"),
-        (None, ("2.10.0", None, None, False), "11 ABI, but .* ABI from before"),
-        (CPU._replace(cxx11_abi=False), ("2.10.0", None, None, True), "before .*, but .*11 ABI"),
+        (CUDA, ("2.10.1+cu130", "13.0", None), None),
+        (CUDA, ("2.1.0+cpu", None, None), None),
+        (CUDA, ("2.9.0a0+abc1234", "12.9", None), None),
+        (CPU, ("3.0.0.dev20300101", "14.0", None), None),
+        (ROCM, ("2.10.0", None, "6.3.42"), None),
+        (ROCM, ("2.10.0", None, None), None),
+        (None, ("2.10.0", None, "6.3.42"), None),
+        (CPU, ("2.0.1", None, None), r"2\.1 or later, but 2\.0\.1"),
+        (CUDA, ("2.10.0", None, "6.3.42"), "CUDA 12.9, but .* ROCm 6.3.42"),
+        (ROCM, ("2.10.0", "12.9", None), "ROCm 6.3, but .* CUDA 12.9"),
+        (ROCM, ("2.10.0", None, "7.0.1"), "ROCm 6.3, but .* ROCm 7.0.1"),
     ],
 )
-def test_which_pytorch_a_build_fits(tmp_path, build, found, message):
-    (tmp_path / "binding").write_bytes(b"_ZNSt7__cxx1112basic_string")
-    problem = mismatch(Torch(*found, "there"), build, {"2.10": tmp_path / "binding"})
+def test_which_pytorch_a_build_fits(build, found, message):
+    found = Torch(*found, "there")
+    problem = too_old(found) or other_backend(found, build)
     assert re.search(message, problem) if message else problem is None
 
 
-def test_a_mismatch_is_refused_before_anything_is_loaded(package, monkeypatch):
-    monkeypatch.setattr(torch.ops, "load_library", pytest.fail)
-    assert f"cannot find libapex-torch{RELEASE}.so" in refusal(package)
-    (package / "lib/libapex-torch2.1.so").touch()
-    assert f"PyTorch 2.1, but {torch.__version__}" in refusal(package)
-    (package / f"lib/libapex-torch{RELEASE}.so").touch()
-    CPU._replace(cxx11_abi=not torch.compiled_with_cxx11_abi()).write(package)
-    assert "ABI" in refusal(package)
-
-
-@pytest.mark.parametrize(
-    ("complaint", "message"),
-    [
-        ("x.so: undefined symbol: _ZN3c10", "lacks a function of that release"),
-        ("/lib/libstdc++.so.6: version `GLIBCXX_3.4.29' not found", "needs GLIBCXX_3.4.29, but"),
-        ("x.so: file too short", "does not load beside PyTorch"),
-    ],
-)
-def test_the_linkers_complaints_are_put_into_words(package, monkeypatch, complaint, message):
-    def load_library(path):
-        raise OSError(f"Could not load this library: {path}") from OSError(complaint)
-
-    monkeypatch.setattr(torch.ops, "load_library", load_library)
-    (package / f"lib/libapex-torch{RELEASE}.so").touch()
-    CPU._replace(cxx11_abi=torch.compiled_with_cxx11_abi()).write(package)
-    text = refusal(package)
-    assert message in text and "undefined symbol" not in text
+def test_a_missing_or_damaged_library_is_an_import_error(package, monkeypatch):
+    monkeypatch.setattr(_loader, "_PACKAGE", package)
+    with pytest.raises(ImportError, match=f"(?s)cannot find {CPU_LIBRARY}.*To mend it, run:"):
+        _loader._load()
+    (package / "lib" / CPU_LIBRARY).touch()
+    with pytest.raises(ImportError, match="(?s)cannot load .*too short.*To mend it, run:"):
+        _loader._load()
 
 
 def test_build_json_is_optional(package):

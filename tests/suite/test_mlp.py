@@ -193,7 +193,11 @@ def test_bad_settings_are_refused(arguments, message):
         (0, lambda t: t.long(), "floating point"),
         (2, lambda t: t.T, "Layer 1 receives 4 features"),
         (2, lambda t: t[0], "Layer 1 receives 4 features"),
-        (2, lambda t: t.half(), "weight of layer 1 has dtype Half, but the input has Float"),
+        (
+            2,
+            lambda t: t.half(),
+            "weight of layer 1 has dtype torch.float16, but the input has torch.float32",
+        ),
         (3, lambda t: t[:1], r"bias of layer 0 must have shape \[4\], but has \[1\]"),
         (4, lambda t: t.to("meta"), "bias of layer 1 is on meta"),
     ],

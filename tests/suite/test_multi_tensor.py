@@ -183,7 +183,7 @@ def test_l2norm_is_the_same_every_time(device):
     [
         (lambda x: [], "list 1 has 1 tensors, but list 0 has 2"),
         (lambda x: [x[:3]], r"tensor 1 has shape \[3\] in list 1"),
-        (lambda x: [x.int()], "tensor 1 of list 1 is Int"),
+        (lambda x: [x.int()], "tensor 1 of list 1 is torch.int32"),
         (lambda x: [x.to_sparse()], "sparse"),
         (lambda x: [x.to("meta")], "is on meta"),
         (lambda x: [x[:1].expand(4)], "share one address"),
@@ -199,7 +199,9 @@ def test_bad_lists_are_refused_before_anything_is_written(device, spoil, message
 def test_bad_flag_and_list_count_are_refused(device):
     x = torch.ones(4, device=device)
     for flag in (torch.zeros(1, device=device), new_flag(device).repeat(2)):
-        with pytest.raises(RuntimeError, match="noop_flag must be a one-element Int tensor"):
+        with pytest.raises(
+            RuntimeError, match="noop_flag must be a one-element torch.int32 tensor"
+        ):
             scale(flag, [x], [x], 2)
     with pytest.raises(RuntimeError, match=r"takes 2 lists of tensors \(in, out\)"):
         amp_C.multi_tensor_scale(1, new_flag(device), [[x]], 2)

@@ -262,7 +262,7 @@ def test_results_depend_on_neither_the_run_nor_the_batch(rms, dtype, width):
         (lambda x, w: ext.forward(x, (3,), EPS), r"normalized_shape is \[3\].*shape \[3, 4\]"),
         (lambda x, w: ext.forward(x, (), EPS), "normalized_shape"),
         (lambda x, w: ext.forward(x, (1, 3, 4), EPS), "normalized_shape"),
-        (lambda x, w: ext.forward(x.long(), (4,), EPS), "the input is Long"),
+        (lambda x, w: ext.forward(x.long(), (4,), EPS), "the input is torch.int64"),
         (lambda x, w: ext.forward_affine(x, (4,), w, w[:3], EPS), r"bias has shape \[3\]"),
         (lambda x, w: ext.rms_forward_affine(x, (4,), w.to("meta"), EPS), "weight is on meta"),
         (lambda x, w: ext.rms_backward(x[:2], w[:3], x, (4,), EPS), "gradient has shape"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import amp_C
-from apex._binding import ops
+from apex._ops import ops
 from apex.normalization.fused_layer_norm import fused_layer_norm
 from apex.optimizers import FusedAdam
 
@@ -59,10 +59,8 @@ def arguments_of(name, device):
         "lamb_stage1": (*lists(5), tensor(2), 0, 0.9, 0.99, 1e-8, 2.0, None, 1.0),
         "lamb_stage2": (*lists(2), tensor(2), tensor(2), 0.1, 0.1, False),
         "adam": (*lists(4), 0.1, 0.9, 0.99, 1e-8, 1, 1, True, 0.1),
-        "adam_capturable": (flag, *lists(4), *on_device),
-        "adam_capturable_master": (flag, *lists(5), *on_device),
+        "adam_capturable": (flag, *lists(5), *on_device),
         "norm": (x, [8], weight, bias, 1e-5, False, None, False),
-        "rms_norm_as_t5": (x, weight, 1e-5),
         "norm_forward": (x, [8], weight, None, 1e-5, True, None),
         "norm_backward": (
             *(tensor(3, 8), tensor(3), tensor(3), x, [8], weight, bias),
@@ -71,6 +69,7 @@ def arguments_of(name, device):
         "mlp": (x, layers, [weight, bias], 1),
         "mlp_forward": (tensor(2, 3, 8), layers, [], 2),
         "mlp_backward": (tensor(3, 8), x, layers, [tensor(3, 8)], 0, [True, False] * 2 + [True]),
+        "activation_backward": (tensor(3, 8), x, 1),
         "dense_gelu": (x, layers[0], [bias]),
     }[name]
 

@@ -262,11 +262,11 @@ def test_bad_lists_are_refused_before_anything_is_written(device, name):
     [
         ("lars", 1, lambda x: x.repeat(2), "param_norms must be .* each of the 1 tensors"),
         ("adagrad", 2, lambda x: 2, "mode is 2"),
-        ("novograd", 0, lambda x: x.double(), "norms must be a Float tensor"),
+        ("novograd", 0, lambda x: x.double(), "norms must be a torch.float32 tensor"),
         ("novograd", 5, lambda x: 0, "Count steps from 1"),
         ("novograd", 10, lambda x: 1, "norm_type is 1"),
         ("lamb", 9, lambda x: x.repeat(2), "global_grad_norm must be a one-element"),
-        ("lamb_mp", 0, lambda x: x.half(), "lr must be a one-element Float"),
+        ("lamb_mp", 0, lambda x: x.half(), "lr must be a one-element torch.float32"),
         ("lamb_stage1_cuda", 1, lambda x: -1, "Count steps from 0"),
     ],
 )

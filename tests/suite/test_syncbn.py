@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import syncbn
-from apex._binding import ops
+from apex._ops import ops
 
 from .support import (
     DTYPES,

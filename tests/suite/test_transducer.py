@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex._binding import ops
+from apex._ops import ops
 from apex.contrib.transducer import TransducerJoint, TransducerLoss
 
 from .support import (

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex._binding import ops
+from apex._ops import ops
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 
 from .support import (
@@ -157,8 +157,8 @@ def test_bad_arguments_raise_before_anything_is_written(device):
         (r"must have the weight's, \[16, 24\]", fp32, x, dy, main_grad.t()),
         ("one device", fp32, x.to("meta"), dy, main_grad),
         ("is None", fp32, x, dy, None),
-        ("single memory location", fp32, x, dy, main_grad[:1].expand(16, 24)),
-        ("single memory location", fp32, main_grad, main_grad[:, :16].clone(), main_grad),
+        ("share one address", fp32, x, dy, main_grad[:1].expand(16, 24)),
+        ("shares memory", fp32, main_grad, main_grad[:, :16].clone(), main_grad),
         ("Leave out the route", ops.weight_gradient, x, dy, main_grad, "other"),
     ]:
         with pytest.raises(RuntimeError, match=message):

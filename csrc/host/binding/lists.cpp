@@ -9,7 +9,8 @@ constexpr ptrdiff_t kAhead = 8;
 
 // Whether the dispatcher would pass this argument on, and nothing else would learn of it.
 bool is_plain(PyObject* object) {
-  return handle_of(object) || !PyType_IsSubtype(object->type, torch.tensor_type);
+  return handle_of(object) || object == kNone || object->type == &PyFloat_Type ||
+         object->type == &PyLong_Type || object->type == kTrue->type;
 }
 
 }  // namespace
@@ -18,10 +19,10 @@ PyObject* is_direct(PyObject* const* arguments) {
   if (!is_unwatched()) return declined();
   const Items given(arguments[0]);
   for (ptrdiff_t i = 0; i < given.size(); ++i) {
-    if (!is_plain(given[i])) return declined();
     const Items list(given[i]);
+    if (list.size() < 0 && !is_plain(given[i])) return declined();
     for (ptrdiff_t k = 0; k < list.size(); ++k) {
-      if (!handle_of(list[k])) return declined();
+      if (!is_plain(list[k])) return declined();
     }
   }
   return referenced(kTrue);

@@ -27,12 +27,17 @@ def with_copies(name: str, tensor_lists: TensorLists, *roles: str) -> TensorList
         return [*tensor_lists, []]
     if len(tensor_lists) != len(roles) + 1:
         check_lists(name, tensor_lists, *roles[:-1], f"{roles[-1]}, and perhaps copies of p")
+    check_last_length(name, tensor_lists)
+    return tensor_lists
+
+
+def check_last_length(name: str, tensor_lists: TensorLists) -> None:
+    """An operator would take an empty last list for an absent one."""
     if len(tensor_lists[-1]) != len(tensor_lists[0]):
         raise RuntimeError(
-            f"{name}: list {len(roles)} has {len(tensor_lists[-1])} tensors, but list 0 has "
-            f"{len(tensor_lists[0])}. Pass lists of one length."
+            f"{name}: list {len(tensor_lists) - 1} has {len(tensor_lists[-1])} tensors, but list 0 "
+            f"has {len(tensor_lists[0])}. Pass lists of one length."
         )
-    return tensor_lists
 
 
 def on_host_or_device(value: Number, device: torch.device) -> tuple[float, Tensor | None]:

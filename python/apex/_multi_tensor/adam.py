@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._direct import operator
-from apex._multi_tensor._arguments import Number, TensorLists, check_lists
+from apex._multi_tensor._arguments import Number, TensorLists, check_last_length, check_lists
+from apex._ops import operator
 
 _adam = operator("adam")
 _adam_capturable = operator("adam_capturable")
-_adam_capturable_master = operator("adam_capturable_master")
 
 
 def multi_tensor_adam(
@@ -48,7 +47,7 @@ def multi_tensor_adam_capturable(
     """Multiply the gradients by `inv_scale` in place, then step. Do nothing if the flag is 1."""
     check_lists("multi_tensor_adam_capturable", tensor_lists, "g", "p", "m", "v")
     settings = lr, float(beta1), float(beta2), float(eps), step, int(mode), bool(bias_correction)
-    _adam_capturable(noop_flag, *tensor_lists, *settings, float(weight_decay), inv_scale)
+    _adam_capturable(noop_flag, *tensor_lists, [], *settings, float(weight_decay), inv_scale)
 
 
 def multi_tensor_adam_capturable_master(
@@ -66,6 +65,8 @@ def multi_tensor_adam_capturable_master(
     inv_scale: Tensor,
 ) -> None:
     """As `multi_tensor_adam_capturable`, but update the masters and copy them to the parameters."""
-    check_lists("multi_tensor_adam_capturable_master", tensor_lists, "g", "p", "m", "v", "master")
+    name = "multi_tensor_adam_capturable_master"
+    check_lists(name, tensor_lists, "g", "p", "m", "v", "master")
+    check_last_length(name, tensor_lists)
     settings = lr, float(beta1), float(beta2), float(eps), step, int(mode), bool(bias_correction)
-    _adam_capturable_master(noop_flag, *tensor_lists, *settings, float(weight_decay), inv_scale)
+    _adam_capturable(noop_flag, *tensor_lists, *settings, float(weight_decay), inv_scale)

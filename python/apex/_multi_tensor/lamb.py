@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._direct import operator
 from apex._multi_tensor._arguments import (
     Number,
     TensorLists,
@@ -12,6 +11,7 @@ from apex._multi_tensor._arguments import (
     on_host_or_device,
     with_copies,
 )
+from apex._ops import operator
 
 _lamb = operator("lamb")
 _lamb_mp = operator("lamb_mp")

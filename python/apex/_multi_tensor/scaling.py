@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._binding import ops
-from apex._direct import operator
 from apex._multi_tensor._arguments import (
     Number,
     TensorLists,
     check_lists,
     on_host_or_device,
 )
+from apex._ops import operator
 
 _scale = operator("scale")
 _axpby = operator("axpby")
 _l2norm = operator("l2norm")
 _l2norm_scale = operator("l2norm_scale")
 _unscale_l2norm = operator("unscale_l2norm")
+_update_scale = operator("update_scale_hysteresis")
 
 
 def multi_tensor_scale(
@@ -91,7 +91,5 @@ def update_scale_hysteresis(
 ) -> Tensor:
     """Update and return a loss scale that backs off only after `hysteresis` overflows in a row."""
     settings = float(growth_factor), float(backoff_factor), int(growth_interval), int(hysteresis)
-    ops.update_scale_hysteresis.default(
-        scale, growth_tracker, hysteresis_tracker, found_inf, *settings
-    )
+    _update_scale(scale, growth_tracker, hysteresis_tracker, found_inf, *settings)
     return scale

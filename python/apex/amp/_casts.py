@@ -17,6 +17,12 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from apex._autocast_utils import amp_dtypes
+from apex._compat import torch_is_before, (
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
 from apex.amp import _rules
 
 Function = Callable[..., Any]
@@ -32,7 +38,8 @@ class Casts:
         self._library = _rules.register(device, allow_banned)
         self._replaced: list[tuple[Any, str, Any]] = []
         # Autocast would otherwise also cast the operators that make up each derivative.
-        self.patch(torch.autograd, "_engine_run_backward", _without_casts)
+        for name in ("backward", "grad") if torch_is_before(2, 3) else ("_engine_run_backward",):
+            self.patch(torch.autograd, name, _without_casts)
         # A backward written in Python expects the casts that its forward had.
         self.patch(BackwardCFunction, "__init__", _noting_casts)
         for name in ("apply", "apply_boxed"):
@@ -50,7 +57,9 @@ class Casts:
         setattr(owner, name, replacement)
 
     def close(self) -> None:
-        self._library._destroy()
+        if not torch_is_before(2, 2):
+            self._library._destroy()
+        del self._library
         for owner, name, original in reversed(self._replaced):
             if original is _ABSENT:
                 delattr(owner, name)
@@ -100,7 +109,7 @@ def join_thread() -> None:
         return
     _leave_thread()
     if current is not None:
-        _thread.before = torch.get_autocast_dtype(current.device), torch.is_autocast_cache_enabled()
+        _thread.before = get_autocast_dtype(current.device), torch.is_autocast_cache_enabled()
         _set_autocast(current.device, True, current.dtype, False)
         _thread.casts = current
 
@@ -116,16 +125,16 @@ os.register_at_fork(after_in_child=_leave_thread)
 
 
 def _set_autocast(device: str, enabled: bool, dtype: torch.dtype, cache: bool) -> None:
-    torch.set_autocast_enabled(device, enabled)
-    torch.set_autocast_dtype(device, dtype)
+    set_autocast_enabled(device, enabled)
+    set_autocast_dtype(device, dtype)
     torch.set_autocast_cache_enabled(cache)
 
 
 def active_dtype() -> torch.dtype | None:
     """Return the 16-bit dtype if amp has casts and they are on at this point, otherwise None."""
-    if current is None or not torch.is_autocast_enabled(current.device):
+    if current is None or not is_autocast_enabled(current.device):
         return None
-    return torch.get_autocast_dtype(current.device)
+    return get_autocast_dtype(current.device)
 
 
 def block(dtype: torch.dtype | None) -> AbstractContextManager[Any]:

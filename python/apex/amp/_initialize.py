@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from apex._autocast_utils import _16_BIT
+from apex._compat import is_compiling
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state
 from apex.amp._properties import Properties
@@ -116,7 +117,7 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         _before_forward(model)
     if input_type is not None:
         args, kwargs = applier((args, kwargs), partial(to_type, input_type))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from apex._autocast_utils import _16_BIT, _cast
+from apex._compat import get_autocast_dtype, set_autocast_enabled
 
 # CUDA's autocast has most of these. The CPU's lacks them.
 _IN_16_BIT = """
@@ -60,13 +61,13 @@ def _kernel(op: Any, device: str, choose: Choice) -> Callable[..., Any]:
     @torch._disable_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = choose(args)
-        torch.set_autocast_enabled(device, False)
+        set_autocast_enabled(device, False)
         try:
             # A tensor subclass or a mode has seen this call already.
             with torch._C.DisableTorchFunction():
                 return op(*(args if dtype is None else _cast(args, dtype, device)), **kwargs)
         finally:
-            torch.set_autocast_enabled(device, True)
+            set_autocast_enabled(device, True)
 
     return kernel
 
@@ -77,12 +78,13 @@ def register(device: str, allow_banned: bool) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     lower = _IN_16_BIT + (_IN_16_BIT_ON_CPU if device == "cpu" else "")
     choices: dict[str, Choice] = {
-        lower: lambda _: torch.get_autocast_dtype(device),
+        lower: lambda _: get_autocast_dtype(device),
         _IN_FP32: lambda _: torch.float32,
         _IN_WIDEST: widest,
     }
     for names, choose in choices.items():
-        for packet in (getattr(torch.ops.aten, name) for name in names.split()):
+        # An old PyTorch lacks some.
+        for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names.split())):
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 if op._schema.is_mutable or not torch._C._dispatch_has_kernel(op.name()):
                     continue

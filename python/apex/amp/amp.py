@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from apex._autocast_utils import _cast
+from apex._compat import is_autocast_enabled
 from apex.amp import _casts, _rules
 from apex.amp._amp_state import _amp_state
 from apex.amp._casts import Decorator, Function
@@ -22,7 +23,7 @@ def _casting(function: Function, dtype: torch.dtype | None) -> Function:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         casts = _casts.current
-        if casts is None or not torch.is_autocast_enabled(casts.device):
+        if casts is None or not is_autocast_enabled(casts.device):
             return function(*args, **kwargs)
         target = dtype or _rules.widest((args, kwargs))
         if target is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._compat import is_compiling
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state
 from apex.amp._initialize import unsynchronized_parameters
@@ -26,7 +27,7 @@ def listed(value: Any) -> list[Any]:
 def disable_casts() -> AbstractContextManager[None]:
     """Run a block without the casts of O1 or O4."""
     # The torch.compile of PyTorch 2.5 cannot trace a generator's context.
-    return _casts.block(None) if torch.compiler.is_compiling() else _casts.casting_to(None)
+    return _casts.block(None) if is_compiling() else _casts.casting_to(None)
 
 
 def _stash_of(optimizer: Any, master_weights: bool = False) -> Stash:

@@ -11,7 +11,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from apex._binding import ops
+from apex._ops import operator
 from apex._optimizer_wrapper import Group, OptimizerWrapper
 from apex.fp16_utils.fp16util import clip_grad_norm, master_params_to_model_params
 from apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler, checked_scale
@@ -19,6 +19,8 @@ from apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler, checked_s
 _16_BIT = torch.float16, torch.bfloat16
 _PLAIN_KEYS = "dynamic_loss_scale", "overflow", "first_closure_call_this_step"
 _KEYS = "loss_scaler", *_PLAIN_KEYS, "optimizer_state_dict", "fp32_from_fp16"
+
+_scale_lists = operator("scale")
 
 
 def _scale(pairs: Iterable[tuple[Tensor, Tensor]], factor: float) -> list[Tensor]:
@@ -28,7 +30,7 @@ def _scale(pairs: Iterable[tuple[Tensor, Tensor]], factor: float) -> list[Tensor
         by_device[pair[0].device].append([t._values() if t.is_sparse else t for t in pair])
     flags = [torch.zeros(1, dtype=torch.int32, device=device) for device in by_device]
     for flag, members in zip(flags, by_device.values()):
-        ops.scale.default(flag, *zip(*members), factor, None)
+        _scale_lists(flag, *zip(*members), factor, None)
     return flags
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._compat import torch_is_before
 from apex.fp16_utils.fp16util import to_python_float
 
 __all__ = ["DynamicLossScaler", "LossScaler", "to_python_float"]
@@ -94,4 +95,5 @@ class DynamicLossScaler(_Scaler):
 
 
 # They hold only numbers, so torch.load may build them with weights_only=True.
-torch.serialization.add_safe_globals([LossScaler, DynamicLossScaler])
+if not torch_is_before(2, 4):
+    torch.serialization.add_safe_globals([LossScaler, DynamicLossScaler])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._binding import ops
+from apex._ops import ops
 from apex.mlp._layers import NONE, gradients
 
 

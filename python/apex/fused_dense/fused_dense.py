@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
+from apex._ops import ops
 from apex.fused_dense import _passes
 from apex.mlp._layers import NONE, autocast, listed, needs_plain_torch, run, wanted_of
 

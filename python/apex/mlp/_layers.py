@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from apex._binding import ops
-from apex._direct import eager
+from apex._compat import get_autocast_dtype, is_autocast_enabled, is_compiling
+from apex._ops import operator, ops
+from apex._ops.mlp import NONE, RELU, check_activation
 
 # An activation's number is its place here.
 ACTIVATIONS = ("none", "relu", "sigmoid")
-NONE, RELU, SIGMOID = range(3)
 
-_mlp = eager("mlp", ops.mlp.default)
+_mlp = operator("mlp")
 
 
 def split(bias: int, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -36,9 +36,9 @@ def listed(bias: Tensor | None) -> list[Tensor]:
 def autocast(input: Tensor, *lists: list[Tensor]) -> tuple[Any, ...]:
     """Cast the arguments as autocast would for a Linear on the input's device."""
     device = "cuda" if input.is_cuda else "cpu"
-    if input.is_meta or not torch.is_autocast_enabled(device):
+    if input.is_meta or not is_autocast_enabled(device):
         return input, *lists
-    dtype = torch.get_autocast_dtype(device)
+    dtype = get_autocast_dtype(device)
 
     def cast(t: Tensor) -> Tensor:
         return t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
@@ -47,9 +47,9 @@ def autocast(input: Tensor, *lists: list[Tensor]) -> tuple[Any, ...]:
 
 
 def needs_plain_torch() -> bool:
-    """Exporters know only torch's operators, and a C++ autograd node has only a backward."""
+    """Exporters know only torch's operators, and our autograd class has only a backward."""
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
@@ -60,10 +60,7 @@ def run(input: Tensor, weights: list[Tensor], biases: list[Tensor], activation: 
     """Return the last layer's output, with autocast and autograd."""
     if not needs_plain_torch():
         return _mlp(*autocast(input, weights, biases), activation)
-    if activation not in (NONE, RELU, SIGMOID):
-        raise ValueError(
-            f"The activation must be 0 (none), 1 (relu) or 2 (sigmoid), but is {activation}."
-        )
+    check_activation(activation)
     for layer, weight in enumerate(weights):
         input = functional.linear(input, weight, biases[layer] if biases else None)
         if activation != NONE:
@@ -73,7 +70,7 @@ def run(input: Tensor, weights: list[Tensor], biases: list[Tensor], activation: 
 
 def wanted_of(ctx: Any, *args: object) -> list[bool]:
     """In an autograd class's forward, return which of its arguments need a gradient."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         # PyTorch 2.5's compiler denies it for the result of another autograd class.
         return [isinstance(arg, Tensor) for arg in args]
     return list(ctx.needs_input_grad)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
+from apex._ops import ops
 from apex.mlp import _layers
 
 

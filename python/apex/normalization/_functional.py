@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._direct import operator
+from apex._ops import operator
 
 _norm = operator("norm")
 

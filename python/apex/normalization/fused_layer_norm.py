@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._binding import ops
-from apex._direct import eager
+from apex._compat import is_compiling
+from apex._ops.norm import norm as _norm
 from apex.normalization._autograd import (
     FusedLayerNormAffineFunction,
     FusedLayerNormAffineMixedDtypesFunction,
@@ -49,8 +49,6 @@ __all__ = [
 ]
 
 _Shape = Union[int, Sequence[int]]
-_norm = eager("norm", ops.norm.default)
-_rms_norm_as_t5 = ops.rms_norm_as_t5.default
 
 
 def _output_dtype(input: Tensor, weight: Optional[Tensor], rms: bool, mixed: bool) -> torch.dtype:
@@ -62,7 +60,7 @@ def _output_dtype(input: Tensor, weight: Optional[Tensor], rms: bool, mixed: boo
 
 
 def _is_eager() -> bool:
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return not (is_compiling() or torch.jit.is_tracing())
 
 
 def _is_usual(
@@ -91,13 +89,10 @@ def _normalize(
                 same = weight is None or weight.dtype is input.dtype
                 dtype = None if same else _output_dtype(input, weight, rms, mixed)
                 return _norm(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
-        elif _is_eager() and _is_usual(input, shape, weight, bias):
-            # The same results as below, without the time that its steps cost.
-            if not rms:
-                output = torch.layer_norm(input, shape, weight, bias, eps)
-                return output if output.dtype is input.dtype else output.to(input.dtype)
-            if weight is not None:
-                return _rms_norm_as_t5(input, weight, eps)
+        elif not rms and _is_eager() and _is_usual(input, shape, weight, bias):
+            # The same result as below, without the time that its steps cost.
+            output = torch.layer_norm(input, shape, weight, bias, eps)
+            return output if output.dtype is input.dtype else output.to(input.dtype)
     if rms:
         output = manual_rms_norm(input, shape, weight, eps)
     else:

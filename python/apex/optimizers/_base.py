@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
+from operator import is_, itemgetter
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
-from apex._direct import shortcut
+from apex import _fast
+from apex._compat import is_compiling
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers._batches import Batch, split, split_by_kind
 
@@ -21,7 +24,6 @@ Work = list[tuple[Group, list[Batch]]]
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
 # Settings of torch.optim that change the arithmetic, and that no fused optimizer has.
 _FOREIGN_SETTINGS = ("amsgrad", "maximize", "lr_decay")
-_step_lists = shortcut("step_lists", lambda groups, states, keys: None)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -81,21 +83,32 @@ class FusedOptimizer(torch.optim.Optimizer):
         ]
 
     def _gather_as_usual(self) -> Work | None:
-        """Gather in C++, which takes groups of plain tensors on one device whose state exists."""
-        if type(self.state) not in (dict, defaultdict):
+        """Take the fast path, for groups of plain tensors on one device whose state exists."""
+        if is_compiling() or type(self.state) not in (dict, defaultdict):
             return None
-        groups = self.param_groups
-        found = _step_lists([group["params"] for group in groups], self.state, self._state_keys)
-        if found is None:
-            return None
-        work = []
-        for index, (group, (*lists, states)) in enumerate(zip(groups, found)):
-            if (masters := self._masters_of(index)) is not None:
-                if len(masters) != len(states):
-                    masters = [m for m, p in zip(masters, group["params"]) if p.grad is not None]
-                lists.append(masters)
-            if group["params"]:
-                work.append((group, split_by_kind(lists, self._kinds(lists[1], states))))
+        work, owners, all_states, start = [], list(self.state), list(self.state.values()), 0
+        for index, group in enumerate(self.param_groups):
+            params, masters = group["params"], self._masters_of(index)
+            if not params:
+                continue
+            if not (found := _fast.gradients(params)):
+                return None
+            grads, count, _ = found
+            if count < len(params):
+                present = [grad is not None for grad in grads]
+                grads, params = list(compress(grads, present)), list(compress(params, present))
+                masters = masters and list(compress(masters, present))
+            # Hashing a tensor runs Python code, and the states are mostly in the parameters' order.
+            states = all_states[start : start + count]
+            if len(states) < count or not all(map(is_, params, owners[start : start + count])):
+                states = [self.state.get(param, {}) for param in params]
+            start += count
+            try:
+                lists = [list(map(itemgetter(key), states)) for key in self._state_keys]
+            except KeyError:
+                return None
+            lists = [grads, list(params), *lists, *([] if masters is None else [masters])]
+            work.append((group, split_by_kind(lists, self._kinds(params, states))))
         return work
 
     def _batches(

@@ -8,8 +8,10 @@ from typing import Any, Callable, ClassVar
 import torch
 from torch import Tensor
 
-from apex._binding import ops
+from apex._ops import operator
 from apex._optimizer_wrapper import Group, OptimizerWrapper
+
+_l2norm = operator("l2norm")
 
 
 class LARC(OptimizerWrapper):
@@ -93,7 +95,7 @@ class LARC(OptimizerWrapper):
                 param.grad = param.grad.coalesce()
         grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in params]
         flag = torch.zeros(1, dtype=torch.int32, device=params[0].device)
-        param_norms, grad_norms = ops.l2norm.default(flag, params + grads, True)[1].chunk(2)
+        param_norms, grad_norms = _l2norm(flag, params + grads, True)[1].chunk(2)
 
         rates = self.trust_coefficient * param_norms / (grad_norms + decay * param_norms + self.eps)
         if self.clip:

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._binding import ops
+from apex._compat import is_compiling
+from apex._ops import ops
 from apex.parallel._groups import ProcessGroup
 
 
@@ -22,7 +23,7 @@ def wide_dtype(input: Tensor) -> torch.dtype:
 
 
 def _use_kernels(input: Tensor) -> bool:
-    return input.is_cuda and input.numel() > 0 and not torch.compiler.is_compiling()
+    return input.is_cuda and input.numel() > 0 and not is_compiling()
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def _spread(per_channel: Tensor, input: Tensor) -> Tensor:
 
 
 def _summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         collectives = torch.ops._c10d_functional
         return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
     dist.all_reduce(tensor, group=group)
@@ -165,7 +166,7 @@ class Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not is_compiling():
             raise RuntimeError(
                 "SyncBatchNorm has no second derivative across ranks. "
                 "Use torch.nn.BatchNorm where create_graph=True is needed."

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from apex._compat import is_compiling
 from apex._warnings import deprecated_warning
 from apex.parallel import _groups
 from apex.parallel._backward import BackwardWatcher, inside_backward
@@ -175,7 +176,7 @@ class DistributedDataParallel(nn.Module):
         self._attach()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not inside_backward():
+        if not is_compiling() and torch.is_grad_enabled() and not inside_backward():
             self._recover()
             self._follow_parameters()
         return self.module(*inputs, **kwargs)

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from apex._direct import operator, shortcut
+from apex import _fast
+from apex._compat import is_compiling
+from apex._ops import operator
 
 # The kernels give an fp32 norm, which would lose the precision of fp64.
 _FUSED_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _l2norm, _scale = operator("l2norm"), operator("scale")
-_narrow_gradients = shortcut("narrow_gradients", lambda parameters: None)
 
 
 @torch.no_grad()
@@ -46,8 +47,11 @@ def clip_grad_norm_(
 
 def _gradients_by_device(parameters: list[Tensor]) -> list[list[Tensor]]:
     """Return no list if the kernels cannot take every gradient."""
-    if grads := _narrow_gradients(parameters):
-        return [grads]
+    if found := not is_compiling() and _fast.gradients(parameters):
+        grads, count, has_double = found
+        if has_double or not count:
+            return []
+        return [grads if count == len(grads) else [grad for grad in grads if grad is not None]]
     by_device = defaultdict(list)
     for param in parameters:
         if (grad := param.grad) is not None:

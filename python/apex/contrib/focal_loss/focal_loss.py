@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
+from apex._ops import ops
+from apex._ops.focal_loss import backward, save
 
 __all__ = ["FocalLoss", "focal_loss"]
 
@@ -17,21 +17,6 @@ def _divisor(number: Tensor | float, logits: Tensor) -> Tensor:
     if isinstance(number, Tensor):
         return number.detach()
     return logits.new_full((), number, dtype=torch.promote_types(logits.dtype, torch.float32))
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.settings = inputs[3:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_logits = ops.focal_loss_backward.default(grad, *ctx.saved_tensors, *ctx.settings)
-    return grad_logits, None, None, None, None, None, None
-
-
-torch.library.register_autograd(
-    "apex::focal_loss", once_differentiable(_backward), setup_context=_save
-)
 
 
 def focal_loss(
@@ -68,10 +53,9 @@ class FocalLoss(torch.autograd.Function):
     ) -> Tensor:
         tensors = cls_output, cls_targets_at_level, _divisor(num_positive_sum, cls_output)
         inputs = *tensors, num_real_classes, alpha, gamma, label_smoothing
-        _save(ctx, inputs)
+        save(ctx, inputs)
         return ops.focal_loss.default(*inputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, grad_output)
+        return backward(ctx, grad_output)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from apex._binding import ops
+from apex._ops import operator
 from apex.mlp._layers import needs_plain_torch
 
 __all__ = ["GroupNorm"]
 
 _ACTIVATIONS = ("", "silu", "swish")
-_group_norm = ops.group_norm.default
+_group_norm = operator("group_norm")
 
 
 class GroupNorm(nn.Module):

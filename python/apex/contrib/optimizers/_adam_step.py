@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from apex._binding import ops
 from apex._multi_tensor._arguments import Number, TensorLists, on_host_or_device, with_copies
+from apex._ops import operator
+
+_legacy_adam = operator("legacy_adam")
 
 
 def legacy_adam(
@@ -26,7 +28,7 @@ def legacy_adam(
         raise RuntimeError(
             f"legacy_adam: mode is {mode}. Use 0 to add eps under the square root, or 1 after it."
         )
-    ops.legacy_adam.default(
+    _legacy_adam(
         *(g, p, m, v, copies),
         *(float(lr), float(beta1), float(beta2), float(eps)),
         *on_host_or_device(grad_scale, p[0].device if p else torch.device("cpu")),

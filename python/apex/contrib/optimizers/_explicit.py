@@ -9,14 +9,16 @@ from typing import Any, Optional
 
 from torch import Tensor
 
-from apex._binding import ops
 from apex._multi_tensor._arguments import Number
+from apex._ops import operator
 from apex.optimizers._base import _DTYPES, FusedOptimizer, Group, Work, new_flag
 from apex.optimizers._batches import Batch
 from apex.optimizers._layerwise import total_norm
 
 # A tensor or None for each parameter: in one list, or in a list for each group.
 PerParameter = Optional[Iterable[Any]]
+
+_l2norm = operator("l2norm")
 
 
 class ExplicitOptimizer(FusedOptimizer):
@@ -94,5 +96,5 @@ def norm_of(tensors: Sequence[Tensor]) -> Tensor:
     by_device = defaultdict(list)
     for tensor in tensors:
         by_device[tensor.device].append(tensor)
-    norms = [ops.l2norm.default(new_flag(on), each, False)[0] for on, each in by_device.items()]
+    norms = [_l2norm(new_flag(on), each, False)[0] for on, each in by_device.items()]
     return total_norm(norms, tensors[0].device).reshape(())

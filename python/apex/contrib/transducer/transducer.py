@@ -6,44 +6,12 @@ or packed one after another into [rows, width], where `batch_offset` holds the e
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
+from apex._ops import ops
 
 __all__ = ["TransducerJoint", "TransducerLoss"]
-
-
-def _save_joint(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
-
-
-@once_differentiable
-def _joint_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = ops.transducer_joint_backward.default(grad, *ctx.saved_tensors, *ctx.settings)
-    return *grads, None, None, None, None, None
-
-
-def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[1], *inputs[:5])
-    ctx.blank = inputs[5]
-
-
-@once_differentiable
-def _loss_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = ops.transducer_loss_backward.default(grad, *ctx.saved_tensors, ctx.blank)
-    return grad_x, None, None, None, None, None
-
-
-torch.library.register_autograd(
-    "apex::transducer_joint", _joint_backward, setup_context=_save_joint
-)
-torch.library.register_autograd("apex::transducer_loss", _loss_backward, setup_context=_save_loss)
 
 
 class TransducerJoint(nn.Module):

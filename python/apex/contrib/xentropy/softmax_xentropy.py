@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
+from apex._ops import ops
 
 
 class SoftmaxCrossEntropyLoss(torch.autograd.Function):

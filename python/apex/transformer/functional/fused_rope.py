@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from apex._binding import ops
 from apex._exporting import is_exporting
+from apex._ops import ops
 from apex.transformer.functional._rope_forms import as_sequence, image_tables, packed_as_batch
 
 

@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 import scaled_masked_softmax_cuda
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._binding import ops
 from apex._exporting import is_exporting
+from apex._ops import ops
 from apex.transformer.enums import AttnMaskType
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]

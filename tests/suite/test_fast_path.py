@@ -1,7 +1,9 @@
-"""The calls that go round torch.ops: they are taken, change no result, and hide from no one."""
+"""The fast path: it is taken, changes no result, and hides from no one."""
 
 import copy
 import gc
+import os
+import subprocess
 import sys
 import threading
 import weakref
@@ -14,18 +16,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import amp_C
-from apex import _direct, optimizers
+from apex import _fast, optimizers
+from apex._compat import torch_is_before
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.mlp import MLP
 from apex.normalization.fused_layer_norm import fused_layer_norm
 
-from .support import KEEPS_FRAMES, new_flag, random
+from .support import DTYPES, KEEPS_FRAMES, LAYOUTS, new_flag, random
 
-DECLINED = object()
-
-
-def without_fallback(name):
-    return _direct.eager(name, lambda *_: DECLINED)
+when_on = pytest.mark.skipif(bool(_fast.off), reason=f"not run: no fast path, since {_fast.off}")
 
 
 class Functions(TorchFunctionMode):
@@ -52,22 +51,74 @@ class Subclass(torch.Tensor):
     pass
 
 
-@pytest.mark.skipif("t" in sys.abiflags, reason="not run: this Python has no GIL")
-def test_plain_calls_are_taken_and_others_declined(device):
-    l2norm, flag, x = without_fallback("l2norm"), new_flag(device), torch.ones(4, device=device)
-    for tensors in ([x], (torch.nn.Parameter(x),)):
-        assert [norm.tolist() for norm in l2norm(flag, tensors, True)] == [[2], [2]]
-    for odd in (x.as_subclass(Subclass), x.to_sparse(), x.to("meta"), x._neg_view(), None, 1.0):
-        assert l2norm(flag, [x, odd], True) is DECLINED
-    for arguments in ((flag, [x]), (flag, x, True), (flag, [x], 1), (None, [x], True)):
-        assert l2norm(*arguments) is DECLINED
+@pytest.mark.skipif(torch_is_before(2, 5), reason="not run: this PyTorch's C shim is incomplete")
+def test_it_is_on_unless_switched_off_or_without_the_gil():
+    expected_off = os.environ.get("APEX_FAST_PATH") == "0" or "t" in sys.abiflags
+    assert bool(_fast.off) == expected_off, _fast.off
 
-    step_lists, x.grad, state = without_fallback("step_lists"), x + 1, {"m": x + 2}
-    ((grads, params, moments, states),) = step_lists([[x, x + 3]], {x: state}, ("m",))
-    assert [id(item) for item in grads + params + moments + states] == [
-        id(item) for item in (x.grad, x, state["m"], state)
-    ]
-    assert step_lists([[x]], {x: state}, ("m", "v")) is DECLINED
+
+def test_the_variable_switches_it_off():
+    command = [sys.executable, "-c", "from apex import _fast; print(_fast.off)"]
+    said = subprocess.check_output(command, env={**os.environ, "APEX_FAST_PATH": "0"}, text=True)
+    assert said == "APEX_FAST_PATH is 0\n"
+
+
+@when_on
+def test_a_wrong_reading_is_noticed(monkeypatch):
+    functions = {"read_lists": _fast.read_lists, "is_direct": _fast.is_direct}
+    assert _fast._agrees_with_python(functions)
+    monkeypatch.setitem(_fast.DTYPES, torch.float16, _fast.DTYPES[torch.bfloat16])
+    assert not _fast._agrees_with_python(functions)
+
+
+@when_on
+def test_plain_calls_are_taken_and_others_declined(device):
+    x, other = torch.ones(2, 4, device=device), torch.nn.Parameter(torch.ones(4, device=device))
+    assert _fast.is_direct((x, [other, x], 1.0, None))
+    assert not _fast.is_direct(([x, x.as_subclass(Subclass)],))
+    assert not _fast.is_direct((iter([x]),))
+    with Functions():
+        assert not _fast.is_direct((x,))
+
+    x.grad = x + 1
+    grads, count, has_double = _fast.gradients([other, x])
+    assert (grads[0], count, has_double) == (None, 1, False) and grads[1] is x.grad
+    x.grad = x.to_sparse()
+    assert _fast.gradients([x]) is None
+
+    def forward(x):
+        return _fast.norm_forward(x, (4,), other, None, 1e-5, False, None, False)
+
+    assert forward(x)[0].count_nonzero() == 0
+    for odd in (x.as_subclass(Subclass), x.double(), x.to("meta"), x._neg_view(), x.t(), None):
+        assert forward(odd) is None
+
+
+@when_on
+@given(
+    slots=st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 3), max_size=3),
+            *[st.tuples(st.sampled_from(DTYPES), st.sampled_from(LAYOUTS), st.booleans())] * 2,
+        ),
+        max_size=4,
+    )
+)
+def test_both_paths_read_lists_alike(device, slots):
+    def scaled():
+        torch.manual_seed(0)
+        lists = [], []
+        for shape, *kinds in slots:
+            for tensors, (dtype, layout, negated) in zip(lists, kinds):
+                tensor = random(shape, dtype, device, layout)
+                tensors.append(tensor._neg_view() if negated else tensor)
+        amp_C.multi_tensor_scale(1, new_flag(device), lists, 0.5)
+        return lists
+
+    fast = scaled()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fast, "read_lists", lambda *_: None)
+        torch.testing.assert_close(fast, scaled(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("mode", [Functions, Operators])

@@ -1,0 +1,66 @@
+"""Finds functions in apex's two libraries, and in those that PyTorch has loaded."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+from apex import _abi, _loader
+from apex._fit import GPU_LIBRARY
+
+# A lookup here also searches every library that PyTorch's module depends on.
+_TORCH = ctypes.CDLL(getattr(torch._C, "__file__", None))
+
+
+def from_torch(name: str) -> Any:
+    """Return a C function of PyTorch or of a library that it uses, or None."""
+    try:
+        return _TORCH[name]
+    except AttributeError:
+        return None
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# Through this, the CPU's kernels run on PyTorch's threads.
+PARALLEL = address_of(from_torch("GOMP_parallel"))
+
+
+@cache
+def _gpu() -> ctypes.CDLL:
+    """Open the kernels at their first use, so that `import apex` needs no driver."""
+    if not (path := _loader.find(GPU_LIBRARY)):
+        raise RuntimeError(
+            f"apex was given a GPU tensor, but this is its CPU build: it has no {GPU_LIBRARY}. "
+            "Install the GPU build: `python -m apex.doctor` gives the command."
+        )
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"apex cannot load its GPU kernels: {error}. `python -m apex.doctor` gives the remedy."
+        ) from None
+
+
+@cache
+def entry_point(name: str, on_gpu: bool) -> Any:
+    library = _gpu() if on_gpu else _loader.cpu
+    try:
+        function = library[name]
+    except AttributeError:
+        raise RuntimeError(
+            f"{library._name} has no {name}: it is older than the rest of apex. Reinstall apex."
+        ) from None
+    function.argtypes = _abi.Queue, *_abi.ENTRY_POINTS[name]
+    return function
+
+
+def last_error(on_gpu: bool) -> str:
+    function = (_gpu() if on_gpu else _loader.cpu)["apex_last_error"]
+    function.restype = ctypes.c_char_p
+    return function().decode(errors="replace")
