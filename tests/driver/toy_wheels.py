@@ -1,14 +1,14 @@
-"""A project whose three recipes have the names that wheels are made of, and an index of torch.
+"""A project whose recipes have the names that wheels are made of, and an index of torch.
 
-Its libraries are a line of C each. A binding returns the minor in the header that it was given.
+Its libraries are a line of C each.
 """
 
-import shutil
 import zipfile
+from html import escape
 
 from apex_channel.files import sha256
 from toy import CHECKOUT, Toy
-from wheelhouse import write_wheel
+from wheelhouse import write_sources, write_wheel
 
 RECIPE = """\
 package: {name: NAME, version: "1.0"}
@@ -19,38 +19,62 @@ build:
     - bash -eu make.sh ${{ SUBJECT }}
   dynamic_linking: {binary_relocation: false}
 """
+HOST = """\
+requirements:
+  run: [__glibc >=2.17]
+"""
 MODULES = """\
   noarch: generic
+requirements:
+  run:
+    - libapex-cpu ==1.0 *_h${{ env.get("DIGEST_LIBAPEX_CPU") }}
+    - if: toolkit != "cpu"
+      then: libapex ==1.0 *_h${{ env.get("DIGEST_LIBAPEX") }}
 about: {license_file: LICENSE}
 tests:
-  - script:
-      - python -m apex.check
+  - requirements:
+      run: [python, pytest]
+    script:
+      - test -z "$FAIL_IN_CONDA"
 """
 COMPILE = """\
 mkdir -p "$PREFIX/lib"
 unset LD_RUN_PATH
-/usr/bin/gcc -shared -fPIC -I"$PREFIX/include" code.c -o """
-CHECK = """\
-import ctypes, os, pathlib, torch
-minor = ".".join(torch.__version__.split(".")[:2])
-binding = ctypes.CDLL(str(pathlib.Path(__file__).parent / f"lib/libapex-torch{minor}.so"))
-assert f"2.{binding.minor()}" == minor != os.environ.get("FAIL_BESIDE")
+for name in NAMES; do /usr/bin/gcc -shared -fPIC code.c -o "$PREFIX/lib/$name"; done"""
+SMOKE = """\
+import ctypes, os, pathlib, apex, torch
+
+def test_it():
+    library = ctypes.CDLL(str(pathlib.Path(apex.__file__).parent / "lib/libapex-cpu.so.1"))
+    assert library.apex_abi_version() == 1
+    assert torch.__version__ != os.environ.get("FAIL_BESIDE")
+"""
+# The toy index has this in the place of pytest.
+PYTEST = """\
+import pathlib
+from apex.tests.test_smoke import test_it
+test_it()
 pathlib.Path("junit.xml").write_text("<testsuite><testcase/></testsuite>")
 """
-METADATA = "Metadata-Version: 2.4\nName: apex\nVersion: 1.0\nRequires-Dist: torch\n"
+METADATA = "Metadata-Version: 2.4\nName: apex\nVersion: 1.0\nRequires-Python: >=3.9\n"
+SITE = "source/apex/site-packages"
+
+
+def torch_module(version):
+    return f"__version__ = {version!r}\nclass version: hip = None\n"
 
 
 def create(root):
     toy = Toy(root)
-    toy.write("variants/cpu.yaml", "toolkit: cpu\npytorch: [2.6, 2.7, 2.9]\n")
+    toy.write("variants/cpu.yaml", "toolkit: cpu\npytorch: 2.9\n")
     toy.write(
         "variants/cuda129.yaml", "toolkit: cuda129\npytorch: 2.9\ncuda_compiler_version: 12.9"
     )
     toy.write("variants/rocm63.yaml", "toolkit: rocm63\npytorch: 2.7\nrocm_version: 6.3")
     recipes = {
-        "libapex": ("toolkit", '  skip: toolkit == "cpu"\n'),
-        "libapex-torch": ("pytorch", 'requirements:\n  host: ["libtorch ${{ pytorch }}.* cpu*"]\n'),
-        "apex": ("'any'", MODULES),
+        "libapex": ("toolkit", '  skip: toolkit == "cpu"\n' + HOST),
+        "libapex-cpu": ("'any'", HOST),
+        "apex": ("toolkit", MODULES),
     }
     for name, (subject, rest) in recipes.items():
         text = RECIPE.replace("DIGEST", f"DIGEST_{name.upper().replace('-', '_')}")
@@ -58,36 +82,30 @@ def create(root):
             f"recipes/{name}/recipe.yaml",
             text.replace("NAME", name).replace("SUBJECT", subject) + rest,
         )
-    toy.write("source/libapex/code.c", "int apex_abi_version() { return 1; }")
-    toy.set_build("libapex", COMPILE + '"$PREFIX/lib/libapex.so.1"')
-    toy.write("source/libapex-torch/code.c", "#include <minor.h>\nint minor() { return MINOR; }")
-    toy.set_build("libapex-torch", COMPILE + '"$PREFIX/lib/libapex-torch$1.so"')
+    libraries = {"libapex": "libapex.so.1", "libapex-cpu": "libapex-cpu.so.1 libapex-binding.so"}
+    for name, files in libraries.items():
+        toy.write(f"source/{name}/code.c", "int apex_abi_version() { return 1; }")
+        toy.set_build(name, COMPILE.replace("NAMES", files))
     toy.set_build("apex", 'cp -r site-packages "$PREFIX"')
-    site = "source/apex/site-packages"
-    toy.write(f"{site}/apex/__init__.py", "")
-    toy.write(f"{site}/apex/check.py", CHECK)
-    toy.write(f"{site}/apex/_build.py", (CHECKOUT / "python/apex/_build.py").read_text())
-    toy.write(f"{site}/apex-1.0.dist-info/METADATA", METADATA)
-    toy.write(f"{site}/apex-1.0.dist-info/WHEEL", "")
-    toy.write(f"{site}/apex-1.0.dist-info/direct_url.json", "{}")
+    toy.write(f"{SITE}/apex/__init__.py", "")
+    toy.write(f"{SITE}/apex/tests/__init__.py", "")
+    toy.write(f"{SITE}/apex/tests/test_smoke.py", SMOKE)
+    toy.write(f"{SITE}/apex/_build.py", (CHECKOUT / "python/apex/_build.py").read_text())
+    toy.write(f"{SITE}/apex-1.0.dist-info/METADATA", METADATA)
+    toy.write(f"{SITE}/apex-1.0.dist-info/WHEEL", "")
+    toy.write(f"{SITE}/apex-1.0.dist-info/direct_url.json", "{}")
     toy.write("source/apex/LICENSE", "The licence")
-    # What the sdist is made of.
-    for name in ("LICENSE", "sdist/one", "csrc/one", "tests/suite/one"):
-        toy.write(name, name)
-    toy.write("python/apex/__init__.py", '__version__ = "1.0"')
-    shutil.copy(CHECKOUT / "python/pyproject.toml", root / "python")
+    write_sources(toy, "1.0")
     return toy
 
 
-def publish(index, name, version):
+def publish(index, name, version, python=">=3.9"):
     """Adds a release to a simple index, with its hash."""
-    content = f"\n__version__ = {version!r}\nclass version: hip = None"
-    wheel = write_wheel(index / name, version, name, requires=(), content=content)
-    if name == "torch":
+    wheel = write_wheel(index / name, version, name, python, content=f"\n{torch_module(version)}")
+    if name == "pytest":
         with zipfile.ZipFile(wheel, "a") as archive:
-            archive.writestr("torch/include/minor.h", f"#define MINOR {version.split('.')[1]}")
-            for library in ("libc10.so", "libtorch_cpu.so", "libtorch_cuda.so"):
-                archive.writestr(f"torch/lib/{library}", library)
+            archive.writestr("pytest/__main__.py", PYTEST)
+    link = f'href="{wheel.name}#sha256={sha256(wheel)}" data-requires-python="{escape(python)}"'
     with (index / name / "index.html").open("a") as page:
-        print(f'<a href="{wheel.name}#sha256={sha256(wheel)}">{wheel.name}</a>', file=page)
+        print(f"<a {link}>{wheel.name}</a>", file=page)
     return wheel

@@ -6,11 +6,13 @@ import re
 import socket
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import toy_wheels
 from apex_channel.files import locked, sha256
+from apex_channel.versions import numbers
 from building import real_project
 from loopback import HOST, serve_folder
 from toy import DRIVER_ENVIRONMENT
@@ -22,9 +24,9 @@ LOGIN = "me:s3cret"
 def index(tmp_path, monkeypatch):
     """pip's only index, which asks for a password."""
     folder = tmp_path / "index"
-    for name in ("pytest", "hypothesis"):
+    for name in ("pytest", "hypothesis", "setuptools"):
         toy_wheels.publish(folder, name, "1.0")
-    for version in ("2.6.0", "2.7.0", "2.7.1", "2.9.0"):
+    for version in ("2.0.1", "2.1.0", "2.1.2", "2.5.1", "2.9.0"):
         toy_wheels.publish(folder, "torch", version)
     for name in [name for name in DRIVER_ENVIRONMENT if name.startswith("PIP_")]:
         monkeypatch.delitem(DRIVER_ENVIRONMENT, name)
@@ -65,28 +67,28 @@ def test_wheels_are_built_tested_and_indexed_once(toy, index):
     results = {toolkit: entry["result"] for toolkit, entry in report(toy).items()}
     assert results == {"cpu": "published", "cuda129": "published", "rocm63": "unavailable"}
     assert "pip has no ROCm or CPU build of PyTorch" in out
-    assert sum(title.startswith("build libapex-torch") for title in started(out)) == 2
-    assert not any("2.6.0" in path or "2.7.0" in path for path in index.requests)
+    assert sum(title.startswith("build libapex-cpu") for title in started(out)) == 1
+    assert set(re.findall(r"torch-([\d.]+)", " ".join(index.requests))) == {"2.1.2", "2.9.0"}
     texts = [out, *(path.read_text() for path in toy.output.glob("logs/*"))]
     assert not any("s3cret" in text for text in texts)
 
     wheel, record = offered(toy, "cuda129")
-    name = r"apex-1\.0\+cuda129-\d{14}h\w{8}-py3-none-manylinux_2_28_x86_64\.whl"
-    assert re.fullmatch(name, wheel.name)
+    name = r"apex-1\.0\+cuda129-\d{14}h\w{8}-py3-none-(.*)\.whl"
+    assert re.fullmatch(name, wheel.name)[1] == "manylinux2014_x86_64.manylinux_2_17_x86_64"
     assert (record["format"], record["sha256"], record["toolkit"]) == (1, sha256(wheel), "cuda129")
     runs = [(run["torch"], run["tests"]["passed"]) for run in record["tests"]]
-    assert runs == [("2.7.1", 1), ("2.9.0", 1)]
+    assert runs == [("2.1.2", 1), ("2.9.0", 1)]
     files = zipfile.Path(wheel)
     libraries = {path.name for path in (files / "apex/lib").iterdir()}
-    assert libraries == {"libapex.so.1", "libapex-torch2.7.so", "libapex-torch2.9.so"}
+    assert libraries == {"libapex.so.1", "libapex-cpu.so.1", "libapex-binding.so"}
     build = json.loads((files / "apex/build.json").read_text())
     assert (build["packaging"], build["toolkit_version"]) == ("wheel", "12.9")
     info = files / "apex-1.0+cuda129.dist-info"
     assert {path.name for path in info.iterdir()} == {"METADATA", "RECORD", "WHEEL", "licenses"}
     assert (info / "METADATA").read_text().strip().splitlines()[2:] == [
         "Version: 1.0+cuda129",
+        "Requires-Python: >=3.9",
         "License-File: LICENSE",
-        "Requires-Dist: torch>=2.7,<2.10,!=2.8.*",
     ]
     assert record["sha256"] in (wheel.parent / "apex/index.html").read_text()
     assert (toy.output / "wheels/apex-1.0.tar.gz").is_file()
@@ -107,14 +109,13 @@ def test_wheels_are_built_tested_and_indexed_once(toy, index):
     assert offered(toy, "cuda129") == (wheel, record)
 
 
-def test_a_download_that_fails_its_hash_is_not_built_against(toy, index):
-    toy.edit("variants/cpu.yaml", "2.6, 2.7, 2.9", "2.9")
-    (toy.root / "variants/rocm63.yaml").unlink()
+@pytest.mark.slow
+def test_a_pytorch_that_fails_its_hash_is_not_tested_with(toy, index):
     with zipfile.ZipFile(index.folder / "torch/torch-2.9.0-py3-none-any.whl", "a") as archive:
-        archive.writestr("torch/include/more.h", "")
-    out = wheels(toy, "--only", "cpu", status=3)
-    assert "DO NOT MATCH THE HASHES" in out and "cannot fetch the headers of torch 2.9.0" in out
-    assert report(toy)["cpu"]["result"] == "build failed"
+        archive.writestr("torch/more.py", "")
+    out = wheels(toy, "--only", "cpu", "--torch", "2.9", status=4)
+    assert "DO NOT MATCH THE HASHES" in out and "torch 2.9.0 does not install" in out
+    assert report(toy)["cpu"]["result"] == "test failed"
     assert not (toy.output / "wheels").exists()
 
 
@@ -122,7 +123,6 @@ def test_a_download_that_fails_its_hash_is_not_built_against(toy, index):
     ("arguments", "message"),
     [
         (["--only", "cuda192"], 'matches no toolkit. Did you mean "cuda129"?'),
-        (["--torch", "2.6"], "Choose from 2.7, 2.9, or all."),
         (["--python", "/nowhere/python"], '"/nowhere/python" is no Python 3.10 or later'),
         (["--torch-index", f"http://{LOGIN}@{HOST}"], "with no password"),
     ],
@@ -130,6 +130,34 @@ def test_a_download_that_fails_its_hash_is_not_built_against(toy, index):
 def test_a_bad_option_is_refused_before_anything_is_written(toy, arguments, message):
     assert message in wheels(toy, *arguments, status=2)
     assert not toy.output.exists()
+
+
+def test_a_pytorch_that_apex_does_not_serve_is_refused(driver):
+    assert "a minor release from 2.1 on" in driver("wheels", "--torch", "2.0", status=2)
+
+
+@pytest.mark.slow
+def test_the_oldest_pytorch_gets_a_python_from_conda_forge_and_a_failure_stops_build_all(
+    tmp_path, index
+):
+    toy, page = toy_wheels.create(tmp_path / "toy"), index.folder / "torch/index.html"
+    page.unlink()
+    toy_wheels.publish(index.folder, "torch", "2.1.2", "<3.12")
+    toy_wheels.publish(index.folder, "torch", "2.9.0")
+    # The only python3 on this PATH is the driver's.
+    path = os.pathsep.join([os.path.dirname(sys.executable), str(tmp_path / "bin")])
+    (tmp_path / "bin").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if not program.name.startswith("python"):
+            (tmp_path / "bin" / program.name).symlink_to(program)
+    toy.run("wheels", "--only", "cpu", status=4, PATH=path, FAIL_BESIDE="2.1.2")
+    assert "failed the suite beside pip's torch 2.1.2" in toy.run(
+        "build-all", "--only", "cpu*", status=4
+    )
+    assert not (toy.output / "apex-channel/wheels").exists()
+    toy.run("wheels", "--only", "cpu", PATH=path)
+    runs = {run["torch"]: run["python"] for run in offered(toy, "cpu")[1]["tests"]}
+    assert runs == {"2.1.2": "3.11", "2.9.0": "{}.{}".format(*sys.version_info)}
 
 
 @pytest.mark.slow
@@ -146,17 +174,16 @@ def test_an_index_that_does_not_answer_is_not_taken_for_an_empty_one(toy, index)
 def test_a_failure_takes_the_wheel_off_the_index_and_a_change_replaces_it(toy, index):
     wheels(toy, "--only", "cpu", "--torch", "2.9")
     first, _ = offered(toy, "cpu")
-    out = wheels(toy, "--only", "cpu", status=4, FAIL_BESIDE="2.7")
-    assert "The whole log: output/logs/wheel-cpu-torch2.7.log" in out
+    out = wheels(toy, "--only", "cpu", status=4, FAIL_BESIDE="2.1.2")
+    assert "The whole log: output/logs/wheel-cpu-torch2.1.log" in out
     assert "passed, not published" in out
     assert not list(toy.output.glob("wheels/cpu/*.json")) + list(
         toy.output.glob("wheels/cpu/apex/*")
     )
 
-    toy_wheels.publish(index.folder, "torch", "2.8.0")
-    toy.edit("variants/cpu.yaml", "2.7, ", "2.7, 2.8, ")
+    toy.write(f"{toy_wheels.SITE}/apex/__init__.py", "# Mended")
     builds = [t for t in started(wheels(toy, "--only", "cpu", "--torch", "all")) if "build" in t]
-    assert [title.split("_h")[0] for title in builds] == ["build libapex-torch-1.0-2.8"]
+    assert [title.split("_h")[0] for title in builds] == ["build apex-1.0-cpu"]
     second, record = offered(toy, "cpu")
     assert second.name > first.name and not first.exists()
     assert len(record["tests"]) == 3
@@ -170,24 +197,19 @@ def test_a_failure_takes_the_wheel_off_the_index_and_a_change_replaces_it(toy, i
 
 @pytest.mark.slow
 def test_what_no_index_has_is_reported_and_rocm_takes_its_own_index(toy, index):
-    toy.edit("variants/cpu.yaml", "2.9", "2.9, 2.99")
-    reason = "neither conda-forge nor pip has PyTorch 2.99"
-    assert reason in wheels(toy, "--only", "cpu", "--strict", status=6)
+    error = wheels(toy, "--only", "cpu", "--torch", "2.99", "--strict", status=6)
+    assert "pip has no PyTorch 2.99" in error
     assert "Give --torch-index" in wheels(toy, "--only", "rocm63", status=6)
     toy_wheels.publish(index.folder / "rocm6.3", "torch", "2.7.1+rocm6.3")
     out = wheels(toy, "--only", "rocm63", "--torch-index", index.folder.as_uri())
-    assert reason in out and "compiled, not run" in out
+    assert "compiled, not run" in out
     assert [run["torch"] for run in offered(toy, "rocm63")[1]["tests"]] == ["2.7.1+rocm6.3"]
 
 
 @pytest.mark.slow
-def test_the_real_wheel_passes_beside_two_minors_from_pip(tmp_path):
+def test_the_real_wheel_passes_beside_the_oldest_and_the_newest_pytorch_of_pip(tmp_path):
     project = real_project(tmp_path)
-    for file in tmp_path.glob("variants/*"):
-        file.unlink()
-    keys = "c_stdlib: sysroot\nc_stdlib_version: 2.17\n"
-    project.write("variants/cpu.yaml", f"toolkit: cpu\npytorch: [2.11, 2.14]\n{keys}")
-    project.run("wheels", "--strict")
-    runs = offered(project, "cpu")[1]["tests"]
-    assert [run["torch"][:4] for run in runs] == ["2.11", "2.14"]
-    assert all(run["tests"]["passed"] > 1000 for run in runs)
+    project.run("wheels", "--only", "cpu", "--strict")
+    oldest, newest = sorted(offered(project, "cpu")[1]["tests"], key=lambda r: numbers(r["torch"]))
+    assert oldest["torch"].startswith("2.1.") and numbers(newest["torch"]) >= (2, 14)
+    assert min(oldest["tests"]["passed"], newest["tests"]["passed"]) > 1000

@@ -34,7 +34,7 @@ from apex_channel.wheels.pip import Pip
 from apex_channel.wheels.pipeline import WheelPipeline
 from apex_channel.wheels.plan import ALL, OLDEST_MINOR, WheelPlan, WheelPlanner, is_served
 from apex_channel.wheels.sdist import build_sdist
-from apex_channel.wheels.venvs import Venvs, find_python
+from apex_channel.wheels.venvs import Venvs, find_pythons
 
 
 def add_command(commands: Commands) -> None:
@@ -59,7 +59,8 @@ def add_command(commands: Commands) -> None:
     parser.add_argument(
         "--python",
         metavar="PROGRAM",
-        help="the Python to test with (default: the first python3 on PATH that is not conda's)",
+        help="the only Python to test with (default: the first python3 on PATH that is not "
+        "conda's, and another for a PyTorch that has no wheel for it)",
     )
     parser.add_argument(
         "--torch-index",
@@ -75,14 +76,14 @@ def add_command(commands: Commands) -> None:
 
 def _wheels(options: argparse.Namespace) -> int:
     output, rocm_index = Output(options.output), torch_index(options.torch_index)
-    python = find_python(options.python)
+    pythons = find_pythons(options.python, output.torch_cache)
     planner, builder, solver = make_planner(options, SOLVE_LIFETIME_SECONDS)
     withhold_credentials(solver)
     pip = Pip(solver.network, Memo(memo_folder() / "solves", SOLVE_LIFETIME_SECONDS))
     console = make_console()
     progress = Progress(console)
     with progress.live(), progress.activity("plan"):
-        wheel_planner = WheelPlanner(planner, pip, python.minor, options.torch, rocm_index)
+        wheel_planner = WheelPlanner(planner, pip, list(pythons), options.torch, rocm_index)
         plans = wheel_planner.plan(options.only)
     if options.strict:
         _require_available(plans)
@@ -93,7 +94,7 @@ def _wheels(options: argparse.Namespace) -> int:
         factory = Factory(
             builder, progress, output, channel, scratch, compiler_cache(output), Exchange(None)
         )
-        venvs = Venvs(output.torch_cache, python, pip)
+        venvs = Venvs(output.torch_cache, pythons, pip, solver)
         scheduler = make_scheduler(options, output)
         outcomes = WheelPipeline(factory, scheduler, venvs, solver.machine).run(plans)
         write_report(outcomes, output.wheels_report)

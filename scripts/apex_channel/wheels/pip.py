@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,7 @@ class Torch:
     """One build of one release."""
 
     version: str  # 2.16.0, or 2.9.1+rocm6.3
+    python: str  # The minor that it is installed for.
     index: str | None = None  # None for those that pip is configured with.
 
     @property
@@ -60,18 +61,22 @@ class Pip:
         # Everything goes into a venv that is not the running one.
         self._variables |= {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
 
-    def torches(self, python: str, index: str | None, minors: Iterable[str]) -> list[Torch]:
-        """The releases that have a wheel for that Python on this machine.
+    def torches(
+        self, pythons: Sequence[str], index: str | None, minors: Iterable[str]
+    ) -> list[Torch]:
+        """The releases that have a wheel for each of these Pythons on this machine.
 
         An earlier run's list is not trusted if it is empty or lacks one of `minors`, which may have
         been released since.
         """
-        key = ["torch", self._settings, python, index]
-        versions = self._memo.get(key)
-        if not versions or not set(map(minor_release, versions)).issuperset(minors):
-            versions = self._fresh.recall(key, lambda: self._list(python, index))
-            self._memo.put(key, versions)
-        return [Torch(one, index) for one in versions]
+        key = ["torches", self._settings, pythons, index]
+        pairs = self._memo.get(key)
+        if not pairs or not {minor_release(version) for version, _ in pairs}.issuperset(minors):
+            pairs = self._fresh.recall(
+                key, lambda: [[one, py] for py in pythons for one in self._list(py, index)]
+            )
+            self._memo.put(key, pairs)
+        return [Torch(version, python, index) for version, python in pairs]
 
     def install(self, venv: Path, arguments: Iterable[str], log: Path) -> None:
         python = f"--python={venv / 'bin' / 'python'}"

@@ -55,7 +55,7 @@ class WheelPipeline:
             yield self.stages.packing(outcome)
 
     def _test_beside(self, torch: Torch, outcomes: list[WheelOutcome]) -> None:
-        run = {"by": "wheels", "python": self.venvs.python.minor, "torch": torch.version}
+        run = {"by": "wheels", "python": torch.python, "torch": torch.version}
         shelf, waiting = self.stages.shelf, []
         for outcome in outcomes:
             assert outcome.wheel is not None

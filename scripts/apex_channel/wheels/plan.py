@@ -11,7 +11,7 @@ from apex_channel.plan import AUTO, Planner
 from apex_channel.recipes import Build
 from apex_channel.upstream import Downloads
 from apex_channel.variants import Variant
-from apex_channel.versions import numbers
+from apex_channel.versions import Version, numbers
 from apex_channel.wheels.pip import Pip, Torch
 
 OLDEST_MINOR = "2.1"
@@ -84,7 +84,7 @@ def is_served(minor: str) -> bool:
 class WheelPlanner:
     planner: Planner
     pip: Pip
-    python: str  # The minor that tests.
+    pythons: Sequence[str]  # The minors that may test, the preferred one first.
     tested: Sequence[str]  # PyTorch minors, or ALL. Empty for the oldest and the newest.
     rocm_index: str | None
 
@@ -119,14 +119,16 @@ class WheelPlanner:
         index = (
             f"{self.rocm_index}/rocm{variant.rocm}" if self.rocm_index and variant.rocm else None
         )
-        torches = self.pip.torches(self.python, index, set(self.tested) - {ALL})
+        torches = self.pip.torches(self.pythons, index, set(self.tested) - {ALL})
         if variant.rocm:
             kinds = ("cpu", f"rocm{numbers(variant.rocm)[0]}.")
             torches = [torch for torch in torches if torch.flavour.startswith(kinds)]
         else:
             torches = [t for t in torches if not t.flavour or t.flavour.startswith(("cpu", "cu"))]
-        torches.sort(key=lambda torch: (not torch.flavour.startswith("cpu"), torch.release))
-        return {torch.minor: torch for torch in torches}
+        return {torch.minor: torch for torch in sorted(torches, key=self._merit)}
+
+    def _merit(self, torch: Torch) -> tuple[bool, int, Version]:
+        return not torch.flavour.startswith("cpu"), -self.pythons.index(torch.python), torch.release
 
     def _untestable(self, variant: Variant, minors: set[str]) -> str:
         name = " ".join(["PyTorch", *sorted(minors, key=numbers)[:1]])
@@ -134,4 +136,5 @@ class WheelPlanner:
             name, remedy = f"ROCm or CPU build of {name}", "Give --torch-index."
         else:
             remedy = "Give another --python, or check pip's index."
-        return f"pip has no {name} for Python {self.python} to test it with. {remedy}"
+        pythons = " or ".join(self.pythons)
+        return f"pip has no {name} for Python {pythons} to test it with. {remedy}"

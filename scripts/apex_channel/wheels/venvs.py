@@ -1,21 +1,24 @@
-"""Installs a wheel as a user would: into a venv of the system's Python, beside pip's PyTorch."""
+"""Installs a wheel as a user would: into a venv, beside pip's PyTorch."""
 
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from apex_channel.environments import Solver
 from apex_channel.errors import InputError, SuiteError, UnavailableError
 from apex_channel.memo import fingerprint
 from apex_channel.processes import run_logged
-from apex_channel.suite import Runner, plain_variables
+from apex_channel.suite import Runner, install_logged, plain_variables
 from apex_channel.versions import numbers
 from apex_channel.wheels.pip import Pip, Torch
 
 OLDEST_PYTHON = "3.10"  # That pip itself runs on.
+SPARE_PYTHON = "3.11"  # The newest that PyTorch 2.1 has wheels for.
 KEPT = 2  # A CUDA build of PyTorch takes 6 GB.
 COMPLETE = "complete"
 DESCRIBE = """\
@@ -55,20 +58,25 @@ class Python:
         return next(venv.glob("lib/python*/site-packages"))
 
 
-def find_python(given: str | None) -> Python:
-    """The one given; else the first on PATH that is not conda's; else the driver's own."""
+def find_pythons(given: str | None, folder: Path) -> dict[str, Python]:
+    """By their minors, the preferred first. No one Python has both ends of PyTorch's releases.
+
+    They are the one given; else the first on PATH that is not conda's, the driver's own, and one
+    from conda-forge for the oldest PyTorch, which is put into `folder` when it is needed.
+    """
     if given is not None:
         if python := Python.at(os.path.expanduser(given)):
-            return python
+            return {python.minor: python}
         raise InputError(
             f'--python "{given}" is no Python {OLDEST_PYTHON} or later. Give the path of one.'
         )
-    for folder in dict.fromkeys(os.get_exec_path()):
-        if (python := Python.at(os.path.join(folder, "python3"))) and not python.is_conda:
-            return python
-    python = Python.at(sys.executable)
-    assert python is not None
-    return python
+    on_path = (Python.at(os.path.join(one, "python3")) for one in dict.fromkeys(os.get_exec_path()))
+    system = next((python for python in on_path if python and not python.is_conda), None)
+    spare = Python(folder / f"python{SPARE_PYTHON}" / "bin" / "python", SPARE_PYTHON, True)
+    pythons: dict[str, Python] = {}
+    for python in filter(None, (system, Python.at(sys.executable), spare)):
+        pythons.setdefault(python.minor, python)
+    return pythons
 
 
 @dataclass(frozen=True)
@@ -76,12 +84,15 @@ class Venvs:
     """PyTorch is installed once, in a venv that no wheel enters. Each test's venv refers to it."""
 
     folder: Path
-    python: Python
+    pythons: Mapping[str, Python]
     pip: Pip
+    solver: Solver
 
     def base(self, torch: Torch) -> Path:
-        origin = fingerprint([str(self.python.path.resolve()), torch.index])[:8]
-        return self.folder / f"torch-{torch.version}-py{self.python.minor}-{origin}"
+        path = self.pythons[torch.python].path
+        place = path if path.is_relative_to(self.folder) else path.resolve()
+        origin = fingerprint([str(place), torch.index])[:8]
+        return self.folder / f"torch-{torch.version}-py{torch.python}-{origin}"
 
     def has(self, torch: Torch) -> bool:
         return (self.base(torch) / COMPLETE).exists()
@@ -95,10 +106,11 @@ class Venvs:
             (venv / COMPLETE).unlink(missing_ok=True)
             shutil.rmtree(venv)
         try:
-            self.python.make_venv(base, log)
-            # Apart, since an index of PyTorch's need not have the others.
+            self._provide(torch.python, log).make_venv(base, log)
+            # Apart, since an index of PyTorch's need not have the others. Early releases of
+            # torch.compile import setuptools, and do not require it.
             self.pip.install(base, torch.arguments, log)
-            self.pip.install(base, ["pytest", "hypothesis"], log)
+            self.pip.install(base, ["pytest", "hypothesis", "setuptools"], log)
             (base / COMPLETE).touch()
         except UnavailableError as error:
             raise SuiteError(f"torch {torch.version} does not install: {error}") from error
@@ -108,10 +120,21 @@ class Venvs:
 
     def make(self, wheel: Path, torch: Torch, runner: Runner) -> None:
         """Makes the runner's environment, and installs the wheel there."""
-        site = self.python.make_venv(runner.prefix, runner.log)
-        base = str(self.python.site_packages(self.base(torch)))
+        python = self.pythons[torch.python]
+        site = python.make_venv(runner.prefix, runner.log)
+        base = str(python.site_packages(self.base(torch)))
         (site / "torch.pth").write_text(f"import site; site.addsitedir({base!a})\n")
         try:
             self.pip.install(runner.prefix, ["--no-index", str(wheel)], runner.log)
         except UnavailableError as error:
             raise SuiteError(f"the wheel does not install: {error}") from error
+
+    def _provide(self, minor: str, log: Path) -> Python:
+        python = self.pythons[minor]
+        prefix = python.path.parents[1]
+        if prefix.parent == self.folder and not (prefix / COMPLETE).exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            records = self.solver.solve([f"python {minor}.*"], self.solver.machine)
+            install_logged(records, prefix, self.solver, log)
+            (prefix / COMPLETE).touch()
+        return python
