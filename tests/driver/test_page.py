@@ -85,7 +85,7 @@ def test_the_page_starts_with_the_line_for_each_kind_of_user(in_folder):
         "conda install -c URL apex-rocm",
         'pip install --no-deps --index-url URL/wheels/cuda129 "apex==0.1.0+cuda129"',
         'conda install -c URL "apex=*=cpu*"',
-        "pixi workspace channel add --prepend URL && pixi add apex",
+        "pixi workspace channel add URL && pixi add apex",
     ]
 
 

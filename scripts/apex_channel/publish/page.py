@@ -120,7 +120,7 @@ def _lines_of_any(entries: Sequence[Entry], url: str) -> list[tuple[str, Html]]:
 
 
 def _pixi_line(name: str, url: str) -> Html:
-    return _command("pixi workspace channel add --prepend ", url, f" && pixi add {name}")
+    return _command("pixi workspace channel add ", url, f" && pixi add {name}")
 
 
 def _pip_line(file: str, url: str) -> Html:
