@@ -129,7 +129,7 @@ def test_bad_tensors_are_refused(device):
         FusedDense(5, 6, device=device)(x)
     with (
         torch.no_grad(),
-        pytest.raises(RuntimeError, match="has dtype torch.float32, but the input has"),
+        pytest.raises(RuntimeError, match=r"has dtype torch.float32, but the input has"),
     ):
         FusedDenseGeluDense(4, 5, 6, device=device)(x.half())
     gelu_out, _, gelu_in = fused_dense_cuda.linear_gelu_linear_forward(x, w1, b1, w2, b2)

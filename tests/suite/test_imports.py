@@ -124,7 +124,7 @@ def test_a_missing_or_damaged_library_is_an_import_error(package, monkeypatch):
     with pytest.raises(ImportError, match=f"(?s)cannot find {CPU_LIBRARY}.*To mend it, run:"):
         _loader._load()
     (package / "lib" / CPU_LIBRARY).touch()
-    with pytest.raises(ImportError, match="(?s)cannot load .*too short.*To mend it, run:"):
+    with pytest.raises(ImportError, match=r"(?s)cannot load .*too short.*To mend it, run:"):
         _loader._load()
 
 

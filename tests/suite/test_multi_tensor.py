@@ -200,7 +200,7 @@ def test_bad_flag_and_list_count_are_refused(device):
     x = torch.ones(4, device=device)
     for flag in (torch.zeros(1, device=device), new_flag(device).repeat(2)):
         with pytest.raises(
-            RuntimeError, match="noop_flag must be a one-element torch.int32 tensor"
+            RuntimeError, match=r"noop_flag must be a one-element torch.int32 tensor"
         ):
             scale(flag, [x], [x], 2)
     with pytest.raises(RuntimeError, match=r"takes 2 lists of tensors \(in, out\)"):

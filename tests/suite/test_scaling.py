@@ -91,7 +91,7 @@ def test_update_scale_hysteresis(device, overflows, hysteresis):
 
 def test_update_scale_hysteresis_checks_its_tensors(device):
     scale = torch.ones(1, device=device)
-    with pytest.raises(RuntimeError, match="hysteresis_tracker must be a one-element torch.int32"):
+    with pytest.raises(RuntimeError, match=r"hysteresis_tracker must be a one-element torch.int32"):
         amp_C.update_scale_hysteresis(scale, new_flag(device), scale, scale, 2, 0.5, 1, 1)
 
 

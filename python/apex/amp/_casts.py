@@ -17,11 +17,12 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from apex._autocast_utils import amp_dtypes
-from apex._compat import torch_is_before, (
+from apex._compat import (
     get_autocast_dtype,
     is_autocast_enabled,
     set_autocast_dtype,
     set_autocast_enabled,
+    torch_is_before,
 )
 from apex.amp import _rules
 
