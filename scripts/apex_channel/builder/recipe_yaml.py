@@ -18,8 +18,8 @@ from apex_channel.variants import Variant
 
 # These change how fast a build runs, not what it makes. No digest may depend on them.
 HIDDEN_FROM_RENDERING = ("CCACHE_DIR", "CPU_COUNT")
-# It logs this once its environments are whole.
-SCRIPT_STARTS = b"==> Running build script"
+# It logs this once both environments are whole, even if they are empty.
+IS_INSTALLED = b"Successfully updated the host environment"
 
 
 class RattlerBuild:
@@ -62,7 +62,7 @@ class RattlerBuild:
 
     def turn(self, log: Path) -> AbstractContextManager[None]:
         """Builds take turns at the package cache, and compile side by side."""
-        return cache_turn_until(cache_folder(), log, SCRIPT_STARTS)
+        return cache_turn_until(cache_folder(), log, IS_INSTALLED)
 
     def _command(self, config: Path, output: Path) -> Command:
         return [
