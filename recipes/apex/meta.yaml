@@ -44,6 +44,7 @@ requirements:
   run_constrained:
     - apex-rocm <0.0a0
     - nvidia-apex <0.0a0
+    - libapex =={{ version }}  # [toolkit == "cpu"]
 
 about:
   summary: Fused optimizers, layers and mixed precision for PyTorch

@@ -51,6 +51,10 @@ requirements:
     # These install the same import names.
     - apex-rocm <0.0a0
     - nvidia-apex <0.0a0
+    # conda first tries to keep all that is installed. Asked for a later release, it would keep a
+    # GPU user's old libapex, and put this build beside it.
+    - if: toolkit == "cpu"
+      then: libapex ==${{ version }}
 
 about:
   summary: Fused optimizers, layers and mixed precision for PyTorch

@@ -12,7 +12,7 @@ from apex_channel.layout import Project
 from apex_channel.variants import load_variants
 from toy import CHECKOUT
 
-EARLIER = 1_700_000_000_000
+EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000
 
 
 def add_package(
@@ -60,12 +60,12 @@ def add_pytorch_channels(folder, files=None):
     pytorch, nvidia = folder / "pytorch", folder / "nvidia"
     add_package(nvidia, "cuda-cudart", "11.8.89")
     add_package(pytorch, "pytorch-cuda", "11.8", "h7e8668a_6", 6, ["cuda-cudart >=11.8,<12.0"])
-    for flavour in ("cpu", "cuda"):
-        add_package(pytorch, "pytorch-mutex", "1.0", flavour)
+    for flavour, number in (("cpu", 0), ("cuda", 100)):
+        add_package(pytorch, "pytorch-mutex", "1.0", flavour, number)
     python = "python >=3.11,<3.12.0a0"
     with_cuda = [python, "pytorch-cuda >=11.8,<11.9", "pytorch-mutex 1.0 cuda"]
     build = "py3.11_cuda11.8_cudnn9.1.0_0"
-    add_package(pytorch, "pytorch", "2.5.1", build, 0, with_cuda, ["cpuonly <0"], files=files)
+    add_package(pytorch, "pytorch", "2.5.1", build, 0, with_cuda, ["cpuonly <0"], LATER, files)
     add_package(pytorch, "pytorch", "2.5.1", "py3.11_cpu_0", 0, [python, "pytorch-mutex 1.0 cpu"])
     for channel in (pytorch, nvidia):
         update_indexes(channel)

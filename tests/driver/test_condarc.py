@@ -135,7 +135,7 @@ def test_a_credential_is_refused_and_not_repeated(url):
 
 def test_use_edits_the_users_file_and_prints_the_line_for_pixi(toy, tmp_path):
     out = toy.run("use", HOME=str(tmp_path), CONDARC="")
-    assert f"pixi workspace channel add --prepend {toy.output.as_uri()}/apex-channel" in out
+    assert f"pixi workspace channel add {toy.output.as_uri()}/apex-channel" in out
     assert "Nothing is published there yet" in out
     assert f'apex-channel: "{toy.output.as_uri()}"' in (tmp_path / ".condarc").read_text()
     assert "already maps" in toy.run("use", CONDARC=str(tmp_path / ".condarc"))

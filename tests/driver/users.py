@@ -114,11 +114,14 @@ class User:
         if self.client != "pixi":
             return self._change("install", "-c", "apex-channel", *specs)
         ours = self._location("apex-channel")
-        self.run(self.env["PIXI_EXE"], "workspace", "channel", "add", "--prepend", ours)
+        if ours not in (self.folder / "pixi.toml").read_text():
+            self.run(self.env["PIXI_EXE"], "workspace", "channel", "add", ours)
         return self._change("add", *specs)
 
     def update(self, *specs):
-        return self._change("update", *["-c", "apex-channel"] * (self.client != "pixi"), *specs)
+        if self.client == "pixi":  # Its `update` stays within the manifest's versions.
+            return self._change("upgrade", *specs)
+        return self._change("update", "-c", "apex-channel", *specs)
 
     def _change(self, verb, *words):
         if self.client == "pixi":

@@ -4,23 +4,16 @@ The packages are empty, so nothing is compiled or downloaded. Those of the upstr
 the builds, numbers and pins that conda-forge gives its own.
 """
 
-import io
 import json
 import os
 import shutil
 import subprocess
-import tarfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from apex_channel.builder import Builder
-from apex_channel.environments import Solver
 from apex_channel.indexing import update_indexes
-from apex_channel.layout import Project
-from apex_channel.variants import load_variants
-from toy import CHECKOUT
+from stand_ins import EARLIER, LATER, add_package, add_rendered, render_recipes
 
 PYTORCH = {
     "cpu": ["2.5", "2.7", "2.9", "2.10", "2.13"],
@@ -31,25 +24,10 @@ PYTORCH = {
     "cuda130": ["2.10", "2.13"],
     "rocm63": ["2.7", "2.9"],
 }
-EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000
-
-
-def add_package(channel, name, version, build="0", number=0, depends=(), constrains=(), at=EARLIER):
-    index = {"name": name, "version": version, "build": build, "build_number": number}
-    index |= {"depends": depends, "constrains": constrains, "subdir": "linux-64", "timestamp": at}
-    files = {"index.json": json.dumps(index), "files": ""}
-    files["paths.json"] = json.dumps({"paths": [], "paths_version": 1})
-    (channel / "linux-64").mkdir(parents=True, exist_ok=True)
-    with tarfile.open(channel / f"linux-64/{name}-{version}-{build}.tar.bz2", "w:bz2") as archive:
-        for file, text in files.items():
-            entry = tarfile.TarInfo(f"info/{file}")
-            entry.size = len(text)
-            archive.addfile(entry, io.BytesIO(text.encode()))
 
 
 def add_upstream(channel):
-    plain = {"python": "3.11.9", "libgcc": "15", "libstdcxx": "15", "_openmp_mutex": "4.5"}
-    plain |= {"hip-runtime-amd": "6.3.3", "nvidia-apex": "25.4"}
+    plain = {"python": "3.11.9", "nvidia-apex": "25.4"}
     for name, version in plain.items():
         add_package(channel, name, version)
     add_package(channel, "cudatoolkit", "11.8.0", constrains=["cuda-version >=11.8,<12"])
@@ -69,21 +47,9 @@ def add_upstream(channel):
 
 def add_own(channel):
     """Adds each variant twice, as if a source had changed. The later digest sorts first."""
-    project, builder = Project(CHECKOUT), Builder(Solver())
-    names = [path.parent.name.upper().replace("-", "_") for path in project.recipe_files()]
-    digests = {f"DIGEST_{name}": "DIGEST" for name in names}
-    variants = [v for v in load_variants(project) if v.pytorch in PYTORCH.get(v.toolkit, ())]
-    with ThreadPoolExecutor(2) as pool:
-        rendered = json.dumps(
-            list(pool.map(lambda v: builder.render(project.recipes, v, digests), variants))
-        )
+    rendered = render_recipes(lambda v: v.pytorch in PYTORCH.get(v.toolkit, ()))
     for digest, at in (("old", EARLIER), ("new", LATER)):
-        for recipes in json.loads(rendered.replace("DIGEST", digest)):
-            for recipe in recipes:
-                build, needs = recipe["build"], recipe["requirements"]
-                pins = needs.get("run", []), needs.get("run_constraints", [])
-                name, version = recipe["package"]["name"], recipe["package"]["version"]
-                add_package(channel, name, version, build["string"], build["number"], *pins, at)
+        add_rendered(channel, rendered, digest, at)
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +104,8 @@ def client(request, channels, tmp_path, new_user):
 
 def assert_variant(installed, toolkit, minor):
     assert installed["pytorch"].startswith(f"{minor}.0 {toolkit}_")
-    assert f" {toolkit}_pytorch{minor.replace('.', '')}_hnew_" in installed["apex"]
+    assert f" {toolkit}_pytorch{minor.replace('.', '')}_hnew_" in installed["apex-pytorch"]
+    assert f" {toolkit}_hnew_" in installed["apex"]
     assert (toolkit == "cpu") == ("libapex" not in installed)
     assert not installed.keys() & {"apex-rocm", "apex-fused-adam-cuda"}
 
@@ -148,31 +115,33 @@ def assert_variant(installed, toolkit, minor):
     [
         (None, [], "cpu", "2.13"),
         ("11.8", [], "cpu", "2.13"),
-        ("12.1", [], "cuda129", "2.13"),
         ("12.4", [], "cuda129", "2.13"),
-        ("13.0", [], "cuda130", "2.13"),
-        ("12.1", ["cuda-version=12.1"], "cuda120", "2.5"),
+        ("13.0", [], "cuda129", "2.13"),  # Its GPU may be a V100, for which CUDA 13 has no code.
+        ("13.0", ["cuda-version=13.0"], "cuda130", "2.13"),
         ("12.4", ["cuda-version=12.4"], "cuda120", "2.5"),
         ("12.4", ["cudatoolkit=11.8"], "cuda118", "2.5"),
+        ("12.4", ["pytorch=2.5"], "cuda126", "2.5"),
     ],
 )
-def test_the_latest_build_that_fits_is_chosen(client, driver, specs, toolkit, minor):
-    assert_variant(client(driver).install("apex", *specs), toolkit, minor)
+def test_the_latest_pair_that_fits_is_chosen(client, driver, specs, toolkit, minor):
+    assert_variant(client(driver).install("apex-pytorch", *specs), toolkit, minor)
 
 
-@pytest.mark.parametrize(("toolkit", "minor"), [("cuda126", "2.7"), ("cpu", "2.10")])
-def test_an_installed_pytorch_stays_as_it_is(client, toolkit, minor):
-    environment = client("13.0")
-    before = environment.install(f"pytorch {minor}.* {toolkit}*")
-    # Unless told, mamba takes the best build of what is asked for, and updates the rest to fit.
-    after = environment.install("apex", *["--freeze-installed"] * (environment.name == "mamba"))
-    assert after["pytorch"] == before["pytorch"]
-    assert_variant(after, toolkit, minor)
+@pytest.mark.parametrize(
+    ("specs", "toolkit"),
+    [(["apex=*=cpu*"], "cpu"), (["apex", "cudatoolkit=11.8"], "cuda129")],
+    ids=str,
+)
+def test_apex_brings_no_pytorch(client, specs, toolkit):
+    installed = client("12.4").install(*specs)
+    assert f" {toolkit}_hnew_" in installed["apex"]
+    assert (toolkit == "cpu") == ("libapex" not in installed)
+    assert not installed.keys() & {"pytorch", "apex-pytorch", "apex-rocm", "apex-fused-adam-cuda"}
 
 
 @pytest.mark.parametrize(
     "specs",
-    [["apex * cpu*", "pytorch * cuda*"], ["apex", "nvidia-apex"], ["apex", "apex-rocm"]],
+    [["apex-pytorch * cpu*", "pytorch * cuda*"], ["apex", "nvidia-apex"], ["apex", "apex-rocm"]],
     ids=" + ".join,
 )
 def test_packages_that_do_not_belong_together_are_refused(client, specs):
@@ -183,10 +152,11 @@ def test_packages_that_do_not_belong_together_are_refused(client, specs):
     assert not list(environment.prefix.glob("conda-meta/*.json"))
 
 
-def test_apex_rocm_brings_no_pytorch(client):
-    installed = client(None).install("apex-rocm")
-    assert " rocm63_pytorch29_hnew_" in installed["apex-rocm"]
-    assert not installed.keys() & {"apex", "pytorch", "libtorch", "libapex-torch"}
+@pytest.mark.parametrize("spec", ["apex-rocm", "apex-rocm=*=*_pytorch28_*"])
+def test_apex_rocm_brings_only_python_and_its_libraries(client, spec):
+    installed = client(None).install(spec)
+    assert " rocm63_hnew_" in installed["apex-rocm"]
+    assert installed.keys() == {"apex-rocm", "libapex", "libapex-cpu", "python"}
 
 
 @pytest.mark.parametrize("name", ["apex", "apex-rocm"])

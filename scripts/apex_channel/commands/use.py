@@ -9,7 +9,6 @@ from apex_channel.commands.options import (
     DEFAULT_OUTPUT,
     Commands,
 )
-from apex_channel.environments import UPSTREAM_CHANNEL
 from apex_channel.layout import CHANNEL_NAME
 
 
@@ -39,6 +38,6 @@ def _use(options: argparse.Namespace) -> int:
     print(f"{path} {verb} {CHANNEL_NAME} to {url}")
     if "://" not in options.channel and not Path(options.channel, "noarch").expanduser().is_dir():
         print("Nothing is published there yet: build-all does that.")
-    print(f"conda, mamba and micromamba take:  -c {CHANNEL_NAME} -c {UPSTREAM_CHANNEL}")
-    print(f"pixi needs the URL:  pixi workspace channel add --prepend {shlex.quote(url)}")
+    print(f"conda, mamba and micromamba take:  -c {CHANNEL_NAME}")
+    print(f"pixi needs the URL:  pixi workspace channel add {shlex.quote(url)}")
     return 0
