@@ -1,7 +1,7 @@
 """Turns builds into steps, so that each package is built once and then found in the store."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -22,12 +22,9 @@ from apex_channel.scheduler import Step
 from apex_channel.store import Store
 from apex_channel.upstream import Downloads
 
-# The memory that one job takes. C++ that includes PyTorch's headers takes the most.
+# The memory that one job takes. An extension that includes PyTorch's headers takes the most.
 COMPILER_MEMORY = 2 * GB
 NVCC_MEMORY = 1 * GB
-
-# Makes a channel that goes before upstream. It is given a scratch folder and the build's log.
-Supply = Callable[[Path, Path], Path]
 
 
 @dataclass
@@ -47,9 +44,7 @@ class Factory:
     def store(self) -> Store:
         return Store(self.output.packages)
 
-    def order(
-        self, build: Build, downloads: Downloads, supplies: Sequence[Supply] = ()
-    ) -> Iterator[Step]:
+    def order(self, build: Build, downloads: Downloads) -> Iterator[Step]:
         """The build's step, unless it is built or has been ordered already."""
         if build.id in self._built or build.id in self._steps:
             return
@@ -60,7 +55,7 @@ class Factory:
         recipe = snapshot(build.recipe, build.inputs, self.scratch / "sources")
         uses_nvcc = any("nvcc" in spec_name(spec) for spec in build.requirements["build"])
         self._steps[build.id] = Step(
-            partial(self._obtain, build, recipe, supplies),
+            partial(self._obtain, build, recipe),
             NVCC_MEMORY if uses_nvcc else COMPILER_MEMORY,
             downloads,
             after=self.steps_of(build.needs),
@@ -87,14 +82,14 @@ class Factory:
         self.progress.note(f"reuse {build.id}")
         self._built.add(build.id)
 
-    def _obtain(self, build: Build, recipe: Path, supplies: Sequence[Supply], jobs: int) -> None:
+    def _obtain(self, build: Build, recipe: Path, jobs: int) -> None:
         with self.exchange.turn(build, self.store) as is_built:
             if is_built:
                 self._reuse(build)
             else:
-                self._build(build, recipe, supplies, jobs)
+                self._build(build, recipe, jobs)
 
-    def _build(self, build: Build, recipe: Path, supplies: Sequence[Supply], jobs: int) -> None:
+    def _build(self, build: Build, recipe: Path, jobs: int) -> None:
         # Builds that do not need a failed one still run, so that one run shows every failure.
         if failed := [need.id for need in build.needs if need.id not in self._built]:
             self.progress.note(f"skip {build.id}: it needs {failed[0]}")
@@ -108,7 +103,6 @@ class Factory:
             scratch_folder(self.scratch) as scratch,
         ):
             channels = [self.stage(build.needs, scratch)] if build.needs else []
-            channels += [supply(scratch, log) for supply in supplies]
             built = self.builder.build(recipe, build.variant, env, channels, scratch, log)
             if not (built / build.file).is_file():
                 raise BuildError(

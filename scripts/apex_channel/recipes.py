@@ -73,13 +73,6 @@ class Build:
         ids = {one.id for need in self.needs if need.name in names for one in [need, *need.needs]}
         return replace(self, needs=[need for need in self.needs if need.id in ids])
 
-    def forked(self, reason: str) -> "Build":
-        """The same recipe under another digest, for a build that is given other packages."""
-        digest = _digest([self.digest, reason])
-        environment = {**self.environment, digest_variable(self.name): digest}
-        string = self.string.replace(self.digest, digest)
-        return replace(self, digest=digest, string=string, environment=environment)
-
 
 def digest_variable(name: str) -> str:
     return "DIGEST_" + re.sub(r"\W", "_", name).upper()

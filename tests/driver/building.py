@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -95,7 +96,7 @@ def published(project: Toy) -> dict[tuple[str, str], dict[str, bytes]]:
     for path in (project.output / "apex-channel").glob("*/*.conda"):
         files = unpack(path)
         index = json.loads(files["info/index.json"])
-        packages[index["name"], index["build"].rpartition("_h")[0]] = files
+        packages[index["name"], re.sub(r"_?h[0-9a-f]{8}", "", index["build"])] = files
     return packages
 
 

@@ -111,6 +111,16 @@ def test_auto_follows_the_driver(toy, driver, expected):
     assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA=driver)) == [expected]
 
 
+def test_auto_takes_what_a_solver_would_where_build_numbers_differ(toy):
+    toy.write(
+        "variants/cuda130.yaml", "toolkit: cuda130\npytorch: 2.10\ncuda_compiler_version: 13.0"
+    )
+    assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA="13.0")) == ["cuda130-pytorch2.10"]
+    number = "  number: ${{ 1 if toolkit == 'cuda129' else 0 }}\n"
+    toy.edit("recipes/app/recipe.yaml", "  noarch:", f"{number}  noarch:")
+    assert list(toy.plan("--only", "auto", CONDA_OVERRIDE_CUDA="13.0")) == [GPU]
+
+
 def test_auto_never_picks_rocm(toy):
     toy.write("variants/rocm63.yaml", "toolkit: rocm63\npytorch: 2.11\nrocm_version: 6.3\n")
     toy.edit("recipes/kernel/recipe.yaml", "__cuda >=12", "")
@@ -169,6 +179,12 @@ def test_a_variant_that_does_not_solve_is_unavailable_with_the_reason(toy):
 def test_a_wrong_recipe_is_bad_input(toy, recipe, old, new, message):
     toy.edit(f"recipes/{recipe}/recipe.yaml", old, new)
     assert message in toy.run("plan", status=2)
+
+
+def test_builds_of_one_recipe_must_differ_in_their_number(toy):
+    toy.write("recipes/glue/variants.yaml", "taste: [sweet, sour]\n")
+    toy.edit("recipes/glue/recipe.yaml", "string: ", "string: ${{ taste }}")
+    assert "once per variant and build number" in toy.run("plan", status=2)
 
 
 def test_a_folder_that_is_no_project_is_bad_input(toy):

@@ -277,10 +277,42 @@ def test_libraries_export_only_what_is_promised(link, install, tmp_path):
     assert audit(leaky, "toy", {}) == []
 
 
-def test_a_package_without_elf_files_passes(install, tmp_path):
+def test_libraries_import_only_glibc_and_what_is_promised(link, install):
+    source = """
+    #include <cstdio>
+    #include <string>
+    extern "C" void Py_IncRef(void *), optional() __attribute__((weak));
+    extern "C" void toy_say(int n) { puts(std::string(n, 'a').c_str()); Py_IncRef(0); optional(); }
+    """
+    static = ["-static-libstdc++", "-static-libgcc"]
+    alone = install({LIBRARY: link(source, *static)}, [GLIBC])
+    assert audit(alone, "toy", {"imports": ["Py*"], "requires": ["__glibc"]}) == []
+    assert "imports the unpromised Py_IncRef." in only_fault(alone, imports=[])
+    shared = install({LIBRARY: link(source, BESIDE)})
+    assert "imports the unpromised _Unwind_Resume, _Z" in only_fault(shared, imports=["Py*"])
+
+    # No needed library gives this one away.
+    hidden = 'namespace c10 { void warn(); } extern "C" void toy_warn() { c10::warn(); }'
+    prefix = install({LIBRARY: link(hidden, *static)}, [GLIBC])
+    assert "_ZN3c104warnEv" in only_fault(prefix, imports=["Py*"])
+
+
+def test_a_package_requires_only_what_is_promised(install, tmp_path):
+    metadata = tmp_path / "METADATA"
+    metadata.write_text("Name: toy\nRequires-Dist: Torch>=2\nRequires-Dist: a; extra == 'b'\n")
+    prefix = install({"lib/toy-1.dist-info/METADATA": metadata})
+    assert audit(prefix, "toy", {"requires": ["__glibc", "lib*", "torch"]}) == []
+    fault = only_fault(prefix, requires=["__glibc", "torch"])
+    assert "toy requires the unpromised libgcc, libstdcxx." in fault
+    fault = only_fault(prefix, requires=["__glibc", "lib*"])
+    assert "METADATA requires the unpromised torch." in fault
+
+
+def test_a_package_without_elf_files_passes_unless_it_promises_gpu_code(install, tmp_path):
     (tmp_path / "text").write_text("ELF")
     prefix = install({"share/toy.txt": tmp_path / "text"}, [])
     assert audit(prefix, "toy", {"exports": []}) == []
+    assert "holds no GPU code" in only_fault(prefix, gpu_code="90")
     assert "is not installed" in audit(prefix, "absent", {})[0]
 
 

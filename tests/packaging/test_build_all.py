@@ -139,6 +139,30 @@ def test_an_add_on_is_built_once_and_tested_and_published_with_each_variant(toy)
         assert "extra for all" in (toy.output / f"logs/{variant}.log").read_text()
 
 
+def test_alternatives_are_published_together_if_each_of_them_solves(toy):
+    toy.write("recipes/glue/variants.yaml", "choice: ['0', '1']\n")
+    numbered = "_${{ choice }}\n  number: ${{ choice | int }}\n  script:"
+    toy.edit("recipes/glue/recipe.yaml", "\n  script:", numbered)
+    toy.edit("recipes/app/recipe.yaml", '"DIGEST_GLUE") }}', '"DIGEST_GLUE") }}_*')
+    toy.set_test('ls "$PREFIX"/conda-meta/glue-*_1.json')
+    toy.run("build-all", "--only", CPU)
+    assert published(toy) == ["app", "glue", "glue"]
+    needs = "requirements:\n  run: [{if: choice == '0', then: zlib >=999}]\n"
+    toy.edit("recipes/glue/recipe.yaml", "source:", f"{needs}source:")
+    assert "zlib >=999" in toy.run("build-all", "--only", CPU, status=4)
+    assert published(toy) == ["app", "glue", "glue"]
+
+
+def test_a_recipe_is_built_with_the_files_that_it_loads(toy):
+    toy.write("release.txt", "1.0")
+    loaded = "\"${{ load_from_file('../../release.txt') }}\""
+    toy.edit("recipes/app/recipe.yaml", '"1.0"', loaded)
+    toy.plan()
+    toy.write("release.txt", "2.0")
+    toy.run("build-all", "--only", CPU)
+    assert toy.report()[CPU]["packages"][-1]["file"].startswith("noarch/app-2.0-")
+
+
 def test_an_unavailable_variant_is_skipped(toy):
     toy.edit("recipes/kernel/recipe.yaml", "__cuda >=12", "zlib >=999")
     assert "zlib >=999" in toy.run("build-all")

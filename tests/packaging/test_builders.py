@@ -137,14 +137,15 @@ def test_both_forms_of_each_real_recipe_use_ccache_or_neither_does():
 
 def facts_of_recipe_yaml(recipe):
     build, requirements = recipe["build"], recipe.get("requirements", {})
-    script = build["script"] if isinstance(build["script"], dict) else {"file": build["script"]}
+    script = build.get("script", "build.sh")
+    script = script if isinstance(script, dict) else {"file": script}
     assert script["file"] == "build.sh"  # conda-build runs the file of that name.
     tests = recipe.get("tests", [])
     commands = [[t["script"]] if isinstance(t["script"], str) else t["script"] for t in tests]
     return {
         "package": recipe["package"],
         "identity": [build["string"], build["number"], build.get("noarch")],
-        "sources": [(s["path"], s.get("target_directory")) for s in recipe["source"]],
+        "sources": [(s["path"], s.get("target_directory")) for s in recipe.get("source", [])],
         "variables": script.get("env", {}),
         **{kind: specs(requirements, kind) for kind in ("build", "host", "run")},
         "constraints": specs(requirements, "run_constraints"),
@@ -157,13 +158,13 @@ def facts_of_recipe_yaml(recipe):
 
 
 def facts_of_meta_yaml(meta):
-    build, requirements, test = meta["build"], meta["requirements"], meta.get("test", {})
+    build, requirements, test = meta["build"], meta.get("requirements") or {}, meta.get("test", {})
     assert "script" not in build
     variables = [entry.partition("=") for entry in build.get("script_env", [])]
     return {
         "package": meta["package"],
         "identity": [build["string"], int(build["number"]), build.get("noarch")],
-        "sources": [(s["path"], s.get("folder")) for s in meta["source"]],
+        "sources": [(s["path"], s.get("folder")) for s in meta.get("source", [])],
         "variables": {name: value for name, _, value in variables if value},
         **{kind: specs(requirements, kind) for kind in ("build", "host", "run")},
         "constraints": specs(requirements, "run_constrained"),
@@ -176,7 +177,7 @@ def facts_of_meta_yaml(meta):
 
 
 def by_name(recipes):
-    return {facts["package"]["name"]: facts for facts in recipes}
+    return {(facts["package"]["name"], facts["identity"][1]): facts for facts in recipes}
 
 
 def specs(section, key):
@@ -217,6 +218,6 @@ def test_each_builder_makes_the_same_cpu_and_cuda_variants_and_they_pass(tmp_pat
         project.run("build-all", "--builder", builder, *only, CCACHE_DIR=ccache)
         assert project.results() == {CPU: "published", GPU: "published"}
         built[builder] = essences(project)
-    assert len(built["rattler-build"]) == 5
+    assert len(built["rattler-build"]) == 10
     for builder in BUILDERS[1:]:
         assert_alike(built[builder], built["rattler-build"])

@@ -38,7 +38,7 @@ def test_the_example_alone_is_compiled_by_nvcc_audited_and_tested(project):
     project.run("build-all", "--only", CPU, "--only", GPU)
     assert project.results() == {CPU: "published", GPU: "published"}
     libraries = {tag: files["lib/libsaxpy.so"] for (_, tag), files in published(project).items()}
-    assert b".nv_fatbin" in libraries["cuda129_pytorch210"]
-    assert b".nv_fatbin" not in libraries["cpu_pytorch210"]
+    assert b".nv_fatbin" in libraries["cuda129_pytorch210_200"]
+    assert b".nv_fatbin" not in libraries["cpu_pytorch210_0"]
     for variant in (CPU, GPU):
         assert "saxpy is right on cpu" in (project.output / f"logs/{variant}.log").read_text()

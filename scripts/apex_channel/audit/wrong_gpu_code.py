@@ -13,7 +13,7 @@ REMEDY = (
 
 def check(package: Package) -> Iterator[str]:
     promised = package.promises.gpu_code
-    if promised is None or not package.binaries:
+    if promised is None:
         return
     if promised and not any(binary.gpu_units for binary in package.binaries):
         yield f"{package.name} holds no GPU code, but promises {_listed(promised)}. {REMEDY}"
