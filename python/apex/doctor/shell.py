@@ -158,7 +158,8 @@ class Shell:
         again: bool = False,
     ) -> str:
         if self.env.manager == "pixi":
-            add = self._pixi("workspace", "channel", "add", "--no-install", "--prepend")
+            # With --prepend, pixi would throw its lock away and update PyTorch.
+            add = self._pixi("workspace", "channel", "add", "--no-install")
             is_ours = any("apex" in spec for spec in specs)
             return chain(
                 f"{add} {channels[0]}" if is_ours else None,
