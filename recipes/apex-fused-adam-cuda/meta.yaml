@@ -1,5 +1,5 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
+{% set version = load_file_regex(load_file="../../python/apex/__init__.py", regex_pattern='__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_APEX_FUSED_ADAM_CUDA", "local") %}
 
 package:

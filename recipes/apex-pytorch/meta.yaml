@@ -1,5 +1,5 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
-{% set version = load_file_regex("../../python/apex/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
+{% set version = load_file_regex(load_file="../../python/apex/__init__.py", regex_pattern='__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_APEX_PYTORCH", "local") %}
 {% set apex_digest = environ.get("DIGEST_APEX", "local") %}
 {% set rank = (toolkit[4:] | int) + (100 if toolkit[4:6] | int < 13 else 0) if toolkit[:4] == "cuda" else 0 %}
