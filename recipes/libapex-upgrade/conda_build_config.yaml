@@ -1,2 +1,4 @@
-# One build for each.
-environment: [new, upgraded]
+# One build for each kind of environment. conda-build would take a list in brackets for a selector.
+history:
+  - new
+  - upgraded

@@ -1,7 +1,7 @@
 # recipe.yaml for conda-build and boa. The reasons for its pins are given there.
 {% set version = load_file_regex(load_file="../../python/apex/__init__.py", regex_pattern='__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set digest = environ.get("DIGEST_LIBAPEX_UPGRADE", "local") %}
-{% set number = 1 if environment == "new" else 0 %}
+{% set number = 1 if history == "new" else 0 %}
 
 package:
   name: libapex-upgrade
@@ -14,9 +14,9 @@ build:
 
 requirements:
   run:
-    - pytorch  # [environment == "upgraded"]
+    - pytorch  # [history == "upgraded"]
   run_constrained:
-    - libapex-torch >=0.2  # [environment == "new"]
+    - libapex-torch >=0.2  # [history == "new"]
 
 about:
   summary: Empty. It keeps the PyTorch that apex 0.1 brought

@@ -8,7 +8,7 @@
 context:
   version: ${{ (load_from_file("../../python/apex/__init__.py") | split('__version__ = "'))[1] | split('"') | first }}
   digest: ${{ env.get("DIGEST_LIBAPEX_UPGRADE", default="local") }}
-  number: ${{ 1 if environment == "new" else 0 }}
+  number: ${{ 1 if history == "new" else 0 }}
 
 package:
   name: libapex-upgrade
@@ -21,10 +21,10 @@ build:
 
 requirements:
   run:
-    - if: environment == "upgraded"
+    - if: history == "upgraded"
       then: pytorch
   run_constraints:
-    - if: environment == "new"
+    - if: history == "new"
       then: libapex-torch >=0.2
 
 about:
