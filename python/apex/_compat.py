@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from apex._fit import numbers
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A vendor's version that names no release counts as a recent one.
 _RELEASE = numbers(torch.__version__)[:2]
@@ -14,6 +16,11 @@ _RELEASE = numbers(torch.__version__)[:2]
 
 def torch_is_before(*release: int) -> bool:
     return (2, 0) < _RELEASE < release
+
+
+def outside_old_graphs(function: F) -> F:
+    """Before 2.5, torch.compile loses an operator's writes, and fails on an optimizer's state."""
+    return torch._disable_dynamo(function) if torch_is_before(2, 5) else function
 
 
 is_compiling = torch._utils.is_compiling if torch_is_before(2, 3) else torch.compiler.is_compiling

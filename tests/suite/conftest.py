@@ -1,8 +1,8 @@
-import re
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from .old_torch import lacking
 
 settings.register_profile(
     "apex",
@@ -40,10 +40,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_call():
     try:
         return (yield)
-    except RuntimeError as error:
-        # Each PyTorch is first published for the newest Python without its compiler.
-        if re.search(r"not (yet )?supported (on Python|for torch\.compile)", str(error)):
-            pytest.skip(f"not run: {error}")
+    except Exception as error:
+        if reason := lacking(error):
+            pytest.skip(f"not run: {reason}")
         raise
 
 

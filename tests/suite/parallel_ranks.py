@@ -8,8 +8,13 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from .old_torch import lacking
+
+NOT_RUN = "not run"
 
 
 def checks_of(*modules):
@@ -38,10 +43,11 @@ def run(checks, backend, device, size, folder, rank):
         try:
             check(device, rank, size)
             results[name] = None
-        except BaseException:
-            results[name] = traceback.format_exc()
+        except BaseException as error:
+            # What PyTorch lacks stops every rank at the same point.
+            results[name] = NOT_RUN if lacking(error) else traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(results))
-        if results[name]:
+        if results[name] not in (None, NOT_RUN):
             sys.exit(1)
     dist.barrier()
     dist.destroy_process_group()
@@ -67,7 +73,10 @@ def pass_on_every_rank(checks, backend, device, size, folder):
                 process.kill()
                 process.join()
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
-    failures = [trace for result in results for trace in result.values() if trace]
+    failures = [trace for result in results for trace in result.values()]
+    failures = [trace for trace in failures if trace not in (None, NOT_RUN)]
     assert not failures, "\n".join(failures)
-    assert results == [dict.fromkeys(checks)] * size
+    assert [list(result) for result in results] == [list(checks)] * size
     assert [process.exitcode for process in ranks] == [0] * size
+    if left_out := [name for name, trace in results[0].items() if trace]:
+        pytest.skip(f"not run: this PyTorch is too old for {', '.join(left_out)}; the rest passed")

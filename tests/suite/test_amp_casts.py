@@ -194,7 +194,7 @@ def test_a_later_call_leaves_torch_as_it_was(options):
         with torch.autocast("cpu"):
             dtypes = product_dtype(), torch.ones(1, dtype=BF16).exp().dtype
         backward_class = dict(vars(torch.autograd.function.BackwardCFunction))
-        engine = torch.autograd._engine_run_backward
+        engine = getattr(torch.autograd, "_engine_run_backward", torch.autograd.backward)
         return dtypes, product_dtype(), torch.is_autocast_cache_enabled(), backward_class, engine
 
     before = settings()

@@ -13,6 +13,7 @@ from apex import amp
 from apex.parallel.LARC import LARC
 
 from .amp_support import Weights, backward, firsts, fresh_amp, grads, start  # noqa: F401
+from .old_torch import require_torch
 
 INF = float("inf")
 TINY = 2**-14  # lost when added to 1 in fp16
@@ -222,6 +223,8 @@ def test_scheduler_does_not_warn_when_the_first_step_is_skipped(name, before):
 
 
 def test_step_hooks_see_the_model_and_may_change_it():
+    require_torch((2, 2), "step hooks once anything has been compiled")
+
     def after(*_):
         seen.append(model.a[0].item())
         nn.init.zeros_(model.b)

@@ -14,6 +14,7 @@ from apex import fp16_utils as utils
 from apex.fp16_utils import DynamicLossScaler, FP16_Optimizer, LossScaler
 from apex.optimizers import FusedAdam
 
+from .old_torch import require_torch
 from .support import assert_close, exact, random, short
 
 each_16_bit = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=short)
@@ -86,6 +87,8 @@ def test_static_scale_never_skips():
 @each_16_bit
 @pytest.mark.parametrize("inner", [torch.optim.Adam, FusedAdam])
 def test_resume_is_exact_and_loads_weights_only(device, dtype, inner):
+    require_torch((2, 4), "add_safe_globals")
+
     def train(params, optimizer):
         for factor in (1, math.inf, 2, 3, 1):
             optimizer.zero_grad()

@@ -13,9 +13,11 @@ from torch import nn
 
 import fused_dense_cuda
 from apex import fused_dense
+from apex._compat import get_autocast_dtype
 from apex.fused_dense import FusedDense, FusedDenseGeluDense
 from apex.mlp import MLP, MlpFunction
 
+from .old_torch import require_torch
 from .support import DTYPES, LAYOUTS, each_dtype, exact, random, torchscript
 from .test_mlp import assert_all_close, with_gradients
 
@@ -169,7 +171,7 @@ def test_autocast_leaves_the_backward_of_an_fp32_forward_alone(device):
     expected, y = trained(model, model, x), model(x)
     with torch.autocast(device):
         torch.testing.assert_close(trained(lambda _: y, model, x), expected)
-        assert model(x).dtype == torch.get_autocast_dtype(device)
+        assert model(x).dtype == get_autocast_dtype(device)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
@@ -185,6 +187,7 @@ def test_autocast_leaves_the_backward_of_an_fp32_forward_alone(device):
     ids=["deepcopy", "pickle", "trace", "export", "compile"],
 )
 def test_a_converted_model_trains_alike(device, convert):
+    require_torch((2, 3), "an export that keeps the names of parameters")
     model, x = every_layer(device), random((2, 3, 8), device=device)
     converted = convert(model, x)
     torch.testing.assert_close(trained(converted, converted, x, model), trained(model, model, x))

@@ -136,7 +136,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(device, make):
     with pytest.raises(ValueError, match=r"has shape \[3\], but its parameter has shape \[2\]"):
         optimizer.load_state_dict(other.state_dict())
     with pytest.raises(ValueError, match="maximize=True"):
-        optimizer.load_state_dict(torch.optim.SGD([unit(device, 2)], maximize=True).state_dict())
+        optimizer.load_state_dict(torch.optim.SGD([unit(device, 2)], 1, maximize=True).state_dict())
     assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.125, 0)
 
 

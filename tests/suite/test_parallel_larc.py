@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from apex.optimizers import FusedAdam
 from apex.parallel.LARC import LARC
 
+from .old_torch import require_torch
 from .support import assert_close, each_dtype, exact, random
 
 
@@ -52,6 +53,7 @@ def test_a_rate_below_the_range_of_fp16(device, dtype):
 
 
 def test_closure_scheduler_hooks_and_copies(device):
+    require_torch((2, 2), "step hooks once anything has been compiled")
     param = random(4, device=device).requires_grad_()
     optimizer = LARC(torch.optim.SGD([param], 0.5, momentum=0.9, weight_decay=0.1))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)

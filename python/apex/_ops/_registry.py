@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from apex import _fast
-from apex._compat import is_compiling, register_autograd, torch_is_before
+from apex._compat import F, is_compiling, outside_old_graphs, register_autograd, torch_is_before
 
 Function = Callable[..., Any]
-F = TypeVar("F", bound=Function)
 
 ops = torch.ops.apex
 # A second import, after `del sys.modules[...]`, finds the operators of the first.
@@ -91,8 +90,7 @@ def operator(name: str) -> Function:
     def call(*arguments: Any) -> Any:
         return (op if is_compiling() or not is_direct(arguments) else kernel)(*arguments)
 
-    # Older compilers lose the writes, so the call stays outside their graphs.
-    return torch._disable_dynamo(call) if op._schema.is_mutable and torch_is_before(2, 5) else call
+    return outside_old_graphs(call) if op._schema.is_mutable else call
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:

@@ -80,8 +80,17 @@ registered: list[tuple[Any, str, Decorator]] = []
 _thread = _Thread()
 
 
+def check(device: str, dtype: torch.dtype) -> None:
+    if device == "cpu" and dtype == torch.float16 and torch_is_before(2, 2):
+        raise NotImplementedError(
+            f"PyTorch {torch.__version__} has no fp16 autocast on the CPU. Move the model to the "
+            'GPU before amp.initialize, or use opt_level="O4".'
+        )
+
+
 def start(device: str, dtype: torch.dtype, allow_banned: bool = False) -> None:
     global current
+    check(device, dtype)
     stop()
     current = Casts(device, dtype, allow_banned)
     amp_dtypes[device] = dtype

@@ -259,7 +259,10 @@ class Stash:
 
     def _skip(self, loss: Any) -> Any:
         self.already_patched = False
-        self.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        # Or a scheduler warns that it was stepped first. Before PyTorch 2.4 it reads a count.
+        self.optimizer._opt_called = True
+        if getattr(self.optimizer, "_step_count", None) == 0:
+            self.optimizer._step_count = 1
         self._drop_master_grads()
         return loss
 

@@ -105,6 +105,8 @@ def initialize(
         _initialize.check(model)
     for optimizer in optimizers:
         _check_optimizer(optimizer)
+    if properties.patch_torch_functions:
+        _casts.check(_initialize.device_of(models), properties.patch_torch_functions_type)
 
     _begin(properties, verbosity)
     _amp_state.loss_scalers = scalers

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from apex import _fast
-from apex._compat import is_compiling
+from apex._compat import is_compiling, outside_old_graphs
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers._batches import Batch, split, split_by_kind
 
@@ -62,6 +62,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _masters_of(self, group_index: int) -> list[Tensor | None] | None:
         return None
 
+    @outside_old_graphs
     def _gather(self) -> Work:
         """Return the batches of each group that has parameters, and create missing state."""
         if (work := self._gather_as_usual()) is not None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._compat import torch_is_before
 from apex.parallel._groups import ProcessGroup
 
 Work = Any
@@ -26,13 +27,15 @@ class Ranks:
         self.everyone = dist.group.WORLD if everyone is None else everyone
         self.shards = self.everyone if shards is None else shards
         self.replicas = replicas
-        self._scatters = scatters
         given = [group for group in (self.everyone, self.shards, replicas) if group is not None]
         if any(dist.get_rank(group) < 0 for group in given):
             raise ValueError(
                 f"Rank {dist.get_rank()} is not in a process group that it was given. "
                 "Give each rank the groups that it belongs to."
             )
+        # The gloo of an old PyTorch has no reduce-scatter, and no all-gather into one tensor.
+        self._old_gloo = torch_is_before(2, 2) and "nccl" not in dist.get_backend(self.shards)
+        self._scatters = scatters and not self._old_gloo
         self.size = dist.get_world_size(self.everyone)
         self.shard_count = dist.get_world_size(self.shards)
         self.shard_index = dist.get_rank(self.shards)
@@ -59,6 +62,9 @@ class Ranks:
 
     def start_gather(self, flat: Tensor) -> Work:
         """Start to fill `flat` with each rank's own part of it."""
+        if self._old_gloo:
+            parts = list(flat.view(self.shard_count, -1))
+            return dist.all_gather(parts, self.own(flat), group=self.shards, async_op=True)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return gather(flat, self.own(flat), group=self.shards, async_op=True)
 
