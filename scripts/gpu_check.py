@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Test and time the conda-built kernels on a GPU machine that has no conda and no network.
 
-Takes libapex out of its conda package, compiles the binding against the PyTorch of this Python,
-and runs the shipped tests, compute-sanitizer, the benchmarks and, given their wheels, the clients.
-It installs nothing. It needs cmake, a C++ compiler, pytest and hypothesis, and uses pytest-xdist if
-that is there. With --wheel it unpacks that instead, and needs neither cmake nor a compiler.
+Takes libapex out of its conda package, compiles csrc/host, and runs the shipped tests on both
+paths, compute-sanitizer, the benchmarks and, given their wheels, the clients. It installs nothing.
+It needs cmake, a C++ compiler, pytest and hypothesis, and uses pytest-xdist if that is there. With
+--wheel it unpacks that instead, and needs neither cmake nor a compiler.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 CHANNEL = CHECKOUT / "output" / "apex-channel"
-STEPS = ("tests", "memcheck", "racecheck", "synccheck", "benchmarks", "clients")
+STEPS = ("tests", "base-path", "memcheck", "racecheck", "synccheck", "benchmarks", "clients")
 WORK = CHECKOUT / "build" / "gpu-check"
 CLIENTS = WORK / "clients"
 # racecheck crashes in cuBLAS's 16-bit products on Hopper, even when told to leave them alone. These
@@ -80,26 +80,16 @@ def take_libapex(source: Path, scratch: Path, target: Path) -> None:
     shutil.copy(libraries[0], target)
 
 
-def build_binding(build: Path, prefix: Path) -> None:
-    import torch
-
+def build_host(build: Path, prefix: Path) -> None:
     build.mkdir(exist_ok=True)
-    options = [
-        "-DCMAKE_BUILD_TYPE=Release",
-        f"-DTORCH_ROOT={Path(torch.__file__).parent}",
-        f"-DCMAKE_CXX_FLAGS=-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        # Searches again, in case PyTorch has moved since the last run.
-        "-Utorch_cpu",
-        "-Uc10",
-    ]
-    run_quietly("cmake", CHECKOUT / "csrc" / "torch", *options, folder=build)
-    run_quietly("cmake", "--build", ".", folder=build)
+    run_quietly("cmake", CHECKOUT / "csrc" / "host", "-DCMAKE_BUILD_TYPE=Release", folder=build)
+    run_quietly("cmake", "--build", ".", "--parallel", folder=build)
     run_quietly("cmake", "--install", ".", "--prefix", prefix, folder=build)
 
 
 def stage(libapex: Path, work: Path) -> Path:
     """Lay apex out in a folder for PYTHONPATH, as its wheel would, and return that folder."""
-    require_program("cmake", "It unpacks libapex and builds the binding.")
+    require_program("cmake", "It unpacks libapex and builds csrc/host.")
     site = work / "site"
     shutil.rmtree(site, ignore_errors=True)
     shutil.copytree(CHECKOUT / "python", site, ignore=shutil.ignore_patterns("pyproject.toml"))
@@ -111,22 +101,20 @@ def stage(libapex: Path, work: Path) -> Path:
     )
     (site / "apex" / "lib").mkdir()
     take_libapex(libapex, work / "package", site / "apex" / "lib")
-    build_binding(work / "binding", site / "apex")
+    build_host(work / "host", site / "apex")
     # Keeps pytest from adopting the checkout's configuration.
     (site / "pytest.ini").touch()
     return site
 
 
-def stage_wheel(wheel: Path, torch_version: str, work: Path) -> Path:
+def stage_wheel(wheel: Path, work: Path) -> Path:
     """Unpack a wheel into a folder for PYTHONPATH, and return that folder."""
     site = work / "site"
     remedy = "Give --wheel a GPU toolkit's file from output/wheels."
-    minor = ".".join(torch_version.split(".")[:2])
     try:
         with zipfile.ZipFile(wheel) as archive:
-            for library in ("libapex.so.1", f"libapex-torch{minor}.so"):
-                if f"apex/lib/{library}" not in archive.namelist():
-                    raise SetupError(f"{wheel} holds no {library}. {remedy}")
+            if "apex/lib/libapex.so.1" not in archive.namelist():
+                raise SetupError(f"{wheel} holds no libapex.so.1. {remedy}")
             shutil.rmtree(site, ignore_errors=True)
             archive.extractall(site)
     except (OSError, zipfile.BadZipFile) as error:
@@ -183,6 +171,8 @@ def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
     threads = {"OMP_NUM_THREADS": "2"}
     if step == "tests":
         return pytest_command("apex/tests", f"--junitxml={reports / 'junit.xml'}"), threads
+    if step == "base-path":
+        return pytest_command("apex/tests"), {**threads, "APEX_FAST_PATH": "0"}
     if step == "clients":
         tests = CHECKOUT / "tests" / "clients"
         # To show a warning, xdist imports its module from several threads, which can deadlock.
@@ -262,12 +252,10 @@ def main() -> int:
         if "clients" in steps:
             unpack_clients(options.clients, CLIENTS)
         if options.wheel:
-            import torch
-
             print(f"== {package.name}: unpacking", flush=True)
-            site = stage_wheel(package, torch.__version__, WORK)
+            site = stage_wheel(package, WORK)
         else:
-            print(f"== {package.name}: building the binding", flush=True)
+            print(f"== {package.name}: building csrc/host", flush=True)
             site = stage(package, WORK)
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)
