@@ -22,12 +22,12 @@ def test_the_real_wheel_has_the_files_of_the_conda_packages(cpu_variant):
     expected = {}
     for package in (f"noarch/apex-{__version__}-*", "linux-64/libapex-cpu-*"):
         for name, data in unpack(next(channel.root.glob(package))).items():
-            if found := re.fullmatch(r"site-packages/(.*\.py)|(lib/.*)", name):
+            if found := re.fullmatch(r"site-packages/(.*)|(lib/.*)", name):
                 expected[found[1] or f"apex/{found[2]}"] = data
     with zipfile.ZipFile(channel.root / file) as wheel:
         files = {name: wheel.read(name) for name in wheel.namelist()}
-    code = {name: data for name, data in files.items() if not re.search(r"dist-info|json$", name)}
-    assert code == expected and "apex/lib/libapex-binding.so" in code
+    differing = {name for name, _ in files.items() ^ expected.items() if ".dist-info/" not in name}
+    assert differing == {"apex/build.json"} and "apex/lib/libapex-binding.so" in files
     assert b"Requires-Dist" not in files[f"apex-{__version__}+cpu.dist-info/METADATA"]
     # These tags name no ABI, so a free-threaded Python takes them as well.
     tags = parse_wheel_filename(file.rpartition("/")[2])[3]
