@@ -36,8 +36,8 @@ FLOORS = {"megatron-core": {"python": "3.12", "pytorch": "2.6"}}
 
 
 def apex_spec(channel: Path, variant: str | None) -> str:
-    """The spec for the channel's apex, or for its build of one variant."""
-    builds = [path.name.split("-")[2] for path in channel.glob("noarch/apex-[0-9]*-*_pytorch*")]
+    """The spec for the channel's apex and a PyTorch that it was tested with, or for one variant."""
+    builds = [path.stem.split("-")[-1] for path in channel.glob("*/apex-pytorch-[0-9]*.conda")]
     if not builds:
         raise InputError(
             f"{display(channel)} holds no apex. Publish one with a PyTorch that has a torchvision, "
@@ -45,14 +45,14 @@ def apex_spec(channel: Path, variant: str | None) -> str:
             "with --channel."
         )
     if variant is None:
-        return "apex"
+        return "apex-pytorch"
     tag = variant.replace("-", "_").replace(".", "") + "_"
     if not any(build.startswith(tag) for build in builds):
         raise InputError(
             f"{display(channel)} holds no apex for the variant {variant!r}. Publish it with "
             "build-all, or leave out --variant. `scripts/pixi run plan` lists the variants."
         )
-    return f"apex * {tag}*"
+    return f"apex-pytorch * {tag}*"
 
 
 def solve(solver: Solver, channel: Path, apex: str) -> list[RepoDataRecord]:

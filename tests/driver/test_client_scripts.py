@@ -13,13 +13,15 @@ import gpu_check
 @pytest.fixture
 def channel(tmp_path):
     (tmp_path / "channel" / "noarch").mkdir(parents=True)
-    (tmp_path / "channel" / "noarch" / "apex-0.1.0-cpu_pytorch210_h0123abcd_0.conda").touch()
+    (
+        tmp_path / "channel" / "noarch" / "apex-pytorch-0.2.0-cpu_pytorch210_h0123abcd_0.conda"
+    ).touch()
     return tmp_path / "channel"
 
 
 def test_a_variant_chooses_its_build(channel):
-    assert check_clients.apex_spec(channel, None) == "apex"
-    assert check_clients.apex_spec(channel, "cpu-pytorch2.10") == "apex * cpu_pytorch210_*"
+    assert check_clients.apex_spec(channel, None) == "apex-pytorch"
+    assert check_clients.apex_spec(channel, "cpu-pytorch2.10") == "apex-pytorch * cpu_pytorch210_*"
 
 
 @pytest.mark.parametrize(
@@ -88,3 +90,16 @@ def test_a_missing_wheel_is_named(wheels):
     (wheels / "timm-1-py3-none-any.whl").unlink()
     with pytest.raises(gpu_check.SetupError, match=r"no wheel of timm\."):
         gpu_check.unpack_clients(wheels, wheels / "site")
+
+
+def test_a_wheel_is_staged_only_if_it_has_the_gpu_kernels(tmp_path):
+    wheel = tmp_path / "apex.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("apex/lib/libapex-cpu.so.1", "")
+    with pytest.raises(gpu_check.SetupError, match=r"holds no libapex\.so\.1"):
+        gpu_check.stage_wheel(wheel, tmp_path)
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.writestr("apex/lib/libapex.so.1", "kernels")
+    assert (
+        gpu_check.stage_wheel(wheel, tmp_path) / "apex/lib/libapex.so.1"
+    ).read_text() == "kernels"
