@@ -19,7 +19,7 @@ def torch_is_before(*release: int) -> bool:
 
 
 def outside_old_graphs(function: F) -> F:
-    """Before 2.5, torch.compile loses an operator's writes, and fails on an optimizer's state."""
+    """Before 2.5, torch.compile mishandles writes to arguments, optimizers and collectives."""
     return torch._disable_dynamo(function) if torch_is_before(2, 5) else function
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from apex._compat import torch_is_before
 from apex.parallel import (
     DistributedDataParallel,
     SyncBatchNorm,
@@ -174,7 +175,7 @@ def check_compiled_and_autocast(device, rank, size):
     layer, counts = new_layer(device, torch.float32, momentum=None), [2, 3][:size]
     compiled = layer
     if rank == 0 and torch._dynamo.is_dynamo_supported():  # the other rank stays eager
-        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=not torch_is_before(2, 5))
     compare_layer(layer, random((sum(counts), 3), torch.float32, device), counts, rank, compiled)
     whole = random((sum(counts), 3), torch.bfloat16, device)
     compare_layer(layer, whole, counts, rank, torch.autocast(device, torch.bfloat16)(layer))

@@ -45,7 +45,8 @@ def run(checks, backend, device, size, folder, rank):
             results[name] = None
         except BaseException as error:
             # What PyTorch lacks stops every rank at the same point.
-            results[name] = NOT_RUN if lacking(error) else traceback.format_exc()
+            skipped = isinstance(error, pytest.skip.Exception) or lacking(error)
+            results[name] = NOT_RUN if skipped else traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(results))
         if results[name] not in (None, NOT_RUN):
             sys.exit(1)

@@ -13,6 +13,7 @@ from torch import nn
 
 from apex.contrib.optimizers.distributed_fused_adam import _disable_pre_forward_hook
 
+from .old_torch import require_torch
 from .sharded_support import adam, assert_equal, lamb, pair
 
 COLLECTIVES = {
@@ -54,6 +55,7 @@ def traced_model(device, events):
 
 
 def check_transfers_overlap_backward_and_forward(device, rank, size):
+    require_torch((2, 2), "gloo's reduce-scatter")
     one_layer = 4 * (16 * 16 + 16) / 2**20
     x = torch.randn(2, 16).to(device)
     for make, options in ((adam, {"bucket_cap_mb": one_layer}), (lamb, {"dwu_num_blocks": 3})):

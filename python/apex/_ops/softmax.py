@@ -75,7 +75,7 @@ def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) 
             if mask.stride(axis) == 0:
                 mask = mask.narrow(axis, 0, 1)
         mask = aligned(mask)
-        settings.mask, settings.heads, settings.queries = mask.data_ptr(), *x.shape[1:3]
+        settings.mask, settings.heads, settings.queries = mask.data_ptr(), x.shape[1], x.shape[2]
         settings.mask_strides = tuple(0 if mask.shape[a] == 1 else mask.stride(a) for a in range(3))
     call.run("apex_softmax_forward", settings, call.array(aligned(x)), call.array(y))
     return y

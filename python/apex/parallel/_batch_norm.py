@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._compat import is_compiling
+from apex._compat import is_compiling, outside_old_graphs
 from apex._ops import ops
 from apex.parallel._groups import ProcessGroup
 
@@ -40,6 +40,7 @@ def _spread(per_channel: Tensor, input: Tensor) -> Tensor:
     return per_channel.view([-1] + [1] * (input.dim() - 2))
 
 
+@outside_old_graphs
 def _summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if is_compiling():
         collectives = torch.ops._c10d_functional
