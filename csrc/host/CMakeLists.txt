@@ -27,7 +27,8 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 add_library(apex-binding MODULE ${sources})
-target_compile_options(apex-binding PRIVATE -fno-exceptions)
+target_compile_options(apex-binding PRIVATE -fno-exceptions -fno-plt)
+set_target_properties(apex-binding PROPERTIES UNITY_BUILD ON)
 
 install(TARGETS apex-cpu LIBRARY DESTINATION lib NAMELINK_SKIP)
 install(TARGETS apex-binding LIBRARY DESTINATION lib)

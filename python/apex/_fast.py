@@ -68,6 +68,8 @@ def _facts() -> dict[str, Any]:
         **{name: _libraries.address_of(function) for name, function in functions.items()},
         **{name: _symbol(f"aoti_torch_dtype_{name}")() for name in dtypes},
         **{name: _symbol(f"aoti_torch_device_type_{name}")() for name in ("cpu", "cuda")},
+        "layout": _libraries.address_of(_libraries.from_torch("aoti_torch_get_layout")),
+        "strided_layout": _symbol("aoti_torch_layout_strided")(),
         "slot": _slot(),
         "parallel": _libraries.PARALLEL,
         "tensor_type": Tensor,

@@ -26,6 +26,8 @@ COLLECTIVES = {
 def recorded(events):
     """Note the start of each asynchronous collective, and the wait for it."""
 
+    require_torch((2, 2), "gloo's reduce-scatter")
+
     def spy(kind, function):
         def start(*args, **kwargs):
             events.append(kind)
@@ -55,7 +57,6 @@ def traced_model(device, events):
 
 
 def check_transfers_overlap_backward_and_forward(device, rank, size):
-    require_torch((2, 2), "gloo's reduce-scatter")
     one_layer = 4 * (16 * 16 + 16) / 2**20
     x = torch.randn(2, 16).to(device)
     for make, options in ((adam, {"bucket_cap_mb": one_layer}), (lamb, {"dwu_num_blocks": 3})):

@@ -21,7 +21,8 @@ struct Torch {
   Getter<int64_t> dim;
   Getter<int64_t*> sizes, strides;
   Getter<int32_t> dtype, device_type, device_index;
-  int32_t dtypes[4], cpu, gpu;
+  Getter<int32_t> layout;  // null in an older shim
+  int32_t dtypes[4], cpu, gpu, strided_layout;
   // The shim does not tell a view whose values are the negatives of its memory.
   bool (*is_neg)(Handle);
   // Where a Tensor object keeps its at::Tensor, in pointers from its start.
@@ -43,11 +44,19 @@ inline Handle handle_of(PyObject* object) {
   return plain ? reinterpret_cast<Handle>(object) + torch.slot : nullptr;
 }
 
-// With many small tensors, most of the time goes into cache misses.
+// With many small tensors, most of the time goes into cache misses. These two only give hints: the
+// first for a tensor's TensorImpl, and the second, once that has arrived, for its storage.
 inline void prefetch(PyObject* object) {
-  const Handle handle = handle_of(object);
-  for (int at = 0; handle && at < 256; at += 64)
-    __builtin_prefetch(static_cast<char*>(*handle) + at);
+  if (const Handle handle = handle_of(object)) {
+    for (int at = 0; at < 256; at += 64) __builtin_prefetch(static_cast<char*>(*handle) + at);
+  }
+}
+
+inline void prefetch_storage(PyObject* object) {
+  if (const Handle handle = handle_of(object)) {
+    const char* storage = static_cast<char**>(*handle)[2];
+    for (int at = 0; at < 128; at += 64) __builtin_prefetch(storage + at);
+  }
 }
 
 // A plain, floating tensor on the CPU or a GPU. The readers return false for any other object.

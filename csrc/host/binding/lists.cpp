@@ -1,5 +1,7 @@
 // Lists of tensors. PyTorch takes longer to tell Python about a tensor than a GPU takes to update a
 // small one. Nothing is kept between calls, so a tensor that is replaced is always seen.
+#include <new>
+
 #include "binding.h"
 
 namespace apex::binding {
@@ -11,6 +13,13 @@ constexpr ptrdiff_t kAhead = 8;
 bool is_plain(PyObject* object) {
   return handle_of(object) || object == kNone || object->type == &PyFloat_Type ||
          object->type == &PyLong_Type || object->type == kTrue->type;
+}
+
+bool is_strided(PyObject* tensor) {
+  static PyObject* const kLayout = PyUnicode_InternFromString("layout");
+  if (!torch.layout) return Owned(PyObject_GetAttr(tensor, kLayout)).get() == torch.strided;
+  int32_t layout;
+  return !torch.layout(handle_of(tensor), &layout) && layout == torch.strided_layout;
 }
 
 }  // namespace
@@ -34,13 +43,20 @@ PyObject* read_lists(PyObject* const* arguments) {
   auto* sizes = static_cast<int64_t*>(PyLong_AsVoidPtr(arguments[2]));
   auto* arrays = static_cast<ApexArray*>(PyLong_AsVoidPtr(arguments[3]));
   const ptrdiff_t count = lists.size(), slots = PyTuple_Size(lists[0]);
-  const auto object = [&](ptrdiff_t list, ptrdiff_t slot) {
-    return PyTuple_GetItem(lists[list], slot);
-  };
+  const std::unique_ptr<PyObject*[]> objects(new (std::nothrow) PyObject*[slots * count]);
+  if (!objects) return declined();
+  for (ptrdiff_t list = 0; list < count; ++list) {
+    PyObject* each = lists[list];
+    for (ptrdiff_t slot = 0; slot < slots; ++slot) {
+      objects[slot * count + list] = PyTuple_GetItem(each, slot);
+    }
+  }
+  const auto object = [&](ptrdiff_t list, ptrdiff_t slot) { return objects[slot * count + list]; };
   const auto read_slot = [&](ptrdiff_t slot) {
     Tensor first, other;
     for (ptrdiff_t list = 0; list < count; ++list) {
       if (slot + kAhead < slots) prefetch(object(list, slot + kAhead));
+      if (slot + kAhead / 2 < slots) prefetch_storage(object(list, slot + kAhead / 2));
       Tensor& tensor = list == 0 ? first : other;
       if (!tensor.read(object(list, slot)) || tensor.device != device ||
           !(list == 0 ? tensor.is_dense() : tensor.has_order_of(first))) {
@@ -63,7 +79,6 @@ PyObject* read_lists(PyObject* const* arguments) {
 
 PyObject* gradients(PyObject* const* arguments) {
   static PyObject* const kGrad = PyUnicode_InternFromString("grad");
-  static PyObject* const kLayout = PyUnicode_InternFromString("layout");
   if (!is_unwatched()) return declined();
   // Reading an attribute may run Python, which may change a list.
   const Owned kept(PySequence_Tuple(arguments[0]));
@@ -87,7 +102,7 @@ PyObject* gradients(PyObject* const* arguments) {
     if (found[i] == kNone) continue;
     Tensor grad;
     if (!grad.read_kind(found[i]) || (present++ && grad.device != device) ||
-        Owned(PyObject_GetAttr(found[i], kLayout)).get() != torch.strided) {
+        !is_strided(found[i])) {
       return declined();
     }
     device = grad.device;

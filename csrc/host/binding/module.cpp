@@ -47,6 +47,7 @@ bool learn(PyObject* found) {
   address("dtype", torch.dtype);
   address("device_type", torch.device_type);
   address("device_index", torch.device_index);
+  address("layout", torch.layout);
   address("is_neg", torch.is_neg);
   address("parallel", torch.parallel);
   torch.dtypes[APEX_F32] = integer(item("float32"));
@@ -55,6 +56,7 @@ bool learn(PyObject* found) {
   torch.dtypes[APEX_F64] = integer(item("float64"));
   torch.cpu = integer(item("cpu"));
   torch.gpu = integer(item("cuda"));
+  torch.strided_layout = integer(item("strided_layout"));
   torch.slot = integer(item("slot"));
   torch.tensor_type = item("tensor_type");
   torch.parameter_type = item("parameter_type");
