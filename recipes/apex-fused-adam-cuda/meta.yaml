@@ -8,7 +8,7 @@ package:
 
 source:
   - { path: ../../addons/apex-fused-adam-cuda, folder: addons/this }
-  - { path: ../../python/apex/__init__.py, folder: python/apex }
+  - { path: ../../python/apex/__init__.py }
   - { path: ../../LICENSE }
 
 build:

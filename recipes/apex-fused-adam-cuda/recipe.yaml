@@ -10,8 +10,7 @@ package:
 
 source:
   - { path: ../../addons/apex-fused-adam-cuda, target_directory: addons/this, use_gitignore: false }
-  # Its pyproject.toml reads the version there.
-  - { path: ../../python/apex/__init__.py, target_directory: python/apex }
+  - { path: ../../python/apex/__init__.py }
   - { path: ../../LICENSE }
 
 build:
