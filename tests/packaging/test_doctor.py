@@ -2,65 +2,53 @@
 
 import json
 import os
-import shlex
+import re
 import shutil
-import subprocess
 import zipfile
 
 import pytest
 
+from apex_channel import __version__
 from patients import (
     H100,
-    PASCAL,
     Patient,
     command_for,
     compile_library,
     ids,
     write,
-    write_distribution,
     write_torch,
 )
-from toy import SHARED_CACHE
+from releases import copy_channel, cpu_channel, package_cache
+from users import CLIENTS, User
 
 OTHER_TORCH = "2.13.0"
+# As sitecustomize.py, it makes the real PyTorch read another torch/version.py.
+RELABEL = """\
+import importlib.util, sys
+class Finder:
+    def find_spec(name, *_):
+        if name == "torch.version":
+            return importlib.util.spec_from_file_location(name, {!r})
+sys.meta_path.insert(0, Finder)
+"""
 
 
 @pytest.fixture(scope="module")
-def channel(cpu_variant, tmp_path_factory):
-    """mamba fails on a URL with a space, unless that comes from a mapped name."""
-    copy = tmp_path_factory.mktemp("channel") / "apex-channel"
-    return shutil.copytree(cpu_variant.output / "apex-channel", copy).as_uri()
+def channel(request, tmp_path_factory):
+    return copy_channel(cpu_channel(request), tmp_path_factory.mktemp("channel"))
 
 
 @pytest.fixture(scope="module")
-def create(cpu_variant, channel, tmp_path_factory):
-    """Makes an environment with conda, mamba or pixi."""
+def create(request, channel, tmp_path_factory):
+    """Makes an environment with one of the clients."""
     root = tmp_path_factory.mktemp("patients")
 
-    def create(tool, *specs):
-        folder = root / f"{tool}-{len(list(root.iterdir()))}"
-        folder.mkdir()
-        dropped = ("CONDA", "MAMBA", "PIXI", "PYTHON", "XDG")
-        env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-        env |= {"HOME": str(folder), "CONDA_PKGS_DIRS": str(cpu_variant.root / "pkgs")}
-        env |= {"OMP_NUM_THREADS": "1", "CONDA_OVERRIDE_CUDA": ""}
-        if "SSL_CERT_FILE" in env:
-            env["MAMBA_SSL_VERIFY"] = env["SSL_CERT_FILE"]
-        specs = ("python=3.11", "pip", *specs)
-        if tool == "pixi":
-            env["PIXI_EXE"] = os.environ.get("PIXI_EXE") or shutil.which("pixi")
-            env["RATTLER_CACHE_DIR"] = str(SHARED_CACHE)
-            patient = Patient.of(folder / "work/.pixi/envs/default", folder, env)
-            channels = json.dumps([channel] * ("apex" in specs) + ["conda-forge"])
-            manifest = f'[workspace]\nchannels = {channels}\nplatforms = ["linux-64"]\n'
-            write(patient.folder / "pixi.toml", manifest)
-            result = patient.run(env["PIXI_EXE"], "add", *specs)
-        else:
-            patient = Patient.of(folder / "env", folder, env)
-            options = ["--yes", "--override-channels", "-c", channel, "-c", "conda-forge"]
-            result = patient.run(tool, "create", *options, "--prefix", patient.prefix, *specs)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return patient
+    def create(client, *specs, python="3.11"):
+        home = root / f"{client}-{len(list(root.iterdir()))}"
+        user = User(client, home, [channel], package_cache(request))
+        ours = ["apex-channel"] * any(spec.startswith("apex") for spec in specs)
+        user.create(f"python={python}", "pip", *specs, channels=(*ours, "conda-forge"))
+        return Patient.of(user.prefix, home, user.env)
 
     yield create
     shutil.rmtree(root, ignore_errors=True)
@@ -68,7 +56,7 @@ def create(cpu_variant, channel, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(create):
-    return create("mamba", "apex")
+    return create("mamba", "apex-pytorch")
 
 
 @pytest.fixture
@@ -78,16 +66,25 @@ def conda(installed, tmp_path):
 
 
 @pytest.fixture
-def venv(installed, tmp_path):
-    """apex as its wheel lays it out, in a venv that borrows the conda environment's PyTorch."""
+def borrower(installed, tmp_path):
+    """A venv without apex, which borrows pip and PyTorch from the conda environment."""
     venv = Patient.venv(tmp_path, installed.python)
-    shutil.copytree(installed.site / "apex", venv.site / "apex")
-    (venv.site / "apex/lib").mkdir()
-    shutil.copy(installed.prefix / "lib/libapex-torch2.10.so", venv.site / "apex/lib")
-    write_distribution(venv.site, "apex", "0.1.0")
-    write(venv.site / "borrowed.pth", f"{installed.site}\n")
-    venv.describe_apex("wheel", "cpu")
+    (tmp_path / "borrowed").mkdir()
+    for entry in installed.site.iterdir():
+        if not entry.name.startswith(("apex", "amp_C")):
+            (tmp_path / "borrowed" / entry.name).symlink_to(entry)
+    write(venv.site / "borrowed.pth", f"{tmp_path / 'borrowed'}\n")
     return venv
+
+
+@pytest.fixture
+def venv(borrower, channel):
+    """The channel's wheel, installed by the doctor's command."""
+    command = command_for(borrower.driver_doctor("--channel", channel), "no-apex")
+    assert command.endswith(f"/wheels/cpu apex=={__version__}+cpu")
+    result = borrower.run("true", before=command)
+    assert result.returncode == 0, result.stderr
+    return borrower
 
 
 def assert_healthy(report):
@@ -112,16 +109,8 @@ def pack(tree, version):
 
 def stand_in_wheel(folder):
     write_torch(folder / "stand-in", OTHER_TORCH)
+    write(folder / "stand-in/torch/__init__.py", "raise ImportError('undefined symbol')")
     return pack(folder / "stand-in", OTHER_TORCH)
-
-
-def assert_mismatch_is_mended(patient, tool, *others):
-    error = patient.run(patient.python, "-c", "import apex").stderr
-    assert f"ImportError: apex was built for PyTorch 2.10, but {OTHER_TORCH}" in error
-    assert "undefined symbol" not in error
-    command = command_for(patient.doctor(), "torch-mismatch", *others)
-    assert command in error and tool in command
-    assert_healthy(patient.doctor(before=command))
 
 
 def test_a_new_installation_is_healthy_and_stays_as_it_is(conda, tmp_path):
@@ -141,10 +130,46 @@ def test_a_new_installation_is_healthy_and_stays_as_it_is(conda, tmp_path):
         **report["apex"]["build"],
     }
     assert report["apex"]["build"]["packaging"] == "conda"
+    assert report["apex"]["fast_path"]["in_use"]
 
 
-def test_a_second_torch_in_the_users_site(conda, tmp_path):
-    write_torch(tmp_path / ".local/lib/python3.11/site-packages", "2.10.1")
+def test_it_says_why_the_base_path_is_in_use(conda):
+    result = conda.run(conda.python, "-m", "apex.doctor", before="export APEX_FAST_PATH=0")
+    assert re.search(r"(?m)^Path +the base path: .*APEX_FAST_PATH", result.stdout)
+    assert result.stdout.endswith("All is well.\n")
+
+
+@pytest.mark.parametrize(
+    "version",
+    [
+        "2.9.0a0+abc1234",
+        pytest.param("2.17.0.dev20270101+cpu", marks=pytest.mark.slow),
+        pytest.param("3.0.0", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pytorch_that_no_variant_names_works(conda, tmp_path, version):
+    facts = (conda.site / "torch/version.py").read_text()
+    other = write(tmp_path / "version.py", f"{facts}\n__version__ = {version!r}\n")
+    write(tmp_path / "site/sitecustomize.py", RELABEL.format(str(other)))
+    conda.env["PYTHONPATH"] = str(tmp_path / "site")
+    report = conda.doctor()
+    assert_healthy(report)
+    assert report["torch"]["version"] == version
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["2.1", "2.3", "2.4"])
+def test_the_oldest_pytorches_work_on_the_oldest_python(create, release):
+    report = create("micromamba", "apex", f"pytorch={release}.*=cpu*", python="3.9").doctor()
+    assert_healthy(report)
+    assert report["apex"]["pytorch"] == [release]
+
+
+@pytest.mark.slow
+def test_a_broken_torch_in_the_users_site(conda, tmp_path):
+    site = tmp_path / ".local/lib/python3.11/site-packages"
+    write_torch(site, "2.10.1")
+    write(site / "torch/__init__.py", "raise OSError('libcudnn.so.9: cannot open')")
     command = command_for(conda.doctor(), "two-torches")
     assert_healthy(conda.doctor(before=command))
 
@@ -176,78 +201,78 @@ def test_dangling_links_and_a_system_cuda_in_front(conda, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("toolkit", "driver", "gpu", "found"),
-    [
-        ("cpu", "13.0", H100, []),
-        ("cuda130", "12.4", H100, ["driver-too-old"]),
-        ("cuda130", "13.0", PASCAL, ["gpu-without-code"]),
-    ],
-)
-def test_a_build_that_does_not_suit_the_gpu(venv, toolkit, driver, gpu, found):
-    venv.describe_apex("wheel", toolkit)
-    venv.use_driver(driver, gpu)
-    report = venv.doctor()
-    wanted = "cuda129" if found else "cuda130"
-    assert command_for(report, *found, "cpu-build").endswith(f" apex==0.1.0+{wanted}")
-    # Whatever it was built for, it serves CPU tensors.
-    assert report["kernels"][0]["error"] < 1e-5
+def test_beside_a_cpu_torch_the_gpu_gets_only_a_note(conda):
+    conda.use_driver("13.0", H100)
+    report = conda.doctor()
+    assert_healthy(report)
+    assert "leaves the GPU unused" in report["notes"][0]
 
 
 @pytest.mark.slow
-def test_a_wrong_result_is_noticed(venv):
-    file = venv.site / "apex/normalization/_functional.py"
-    write(
-        file,
-        file.read_text().replace("shape, weight, bias, eps, rms", "shape, bias, weight, eps, rms"),
-    )
-    (venv.site / "apex/build.json").unlink()
-    assert ids(venv.doctor()) == ["kernel-failed"]
+def test_a_wrong_result_is_noticed(venv, channel):
+    file = venv.site / "apex/normalization/fused_layer_norm.py"
+    wrong = "def fused_layer_norm_affine(x, weight, bias, *_): return x * weight + bias"
+    write(file, f"{file.read_text()}\n{wrong}\n")
+    command = command_for(venv.doctor("--channel", channel), "kernel-failed")
+    assert_healthy(venv.doctor(before=command))
 
 
 @pytest.mark.slow
-def test_a_binding_that_needs_what_pytorch_lacks(venv):
-    source = "extern int of_another_torch; int *use = &of_another_torch;"
-    compile_library(venv.site / "apex/lib/libapex-torch2.10.so", source)
-    error = venv.run(venv.python, "-c", "import apex").stderr
-    assert "ImportError: apex was built for" in error and "undefined symbol" not in error
-    assert ids(venv.doctor()) == ["torch-mismatch"]
+def test_a_library_of_another_release(venv, channel):
+    source = "int apex_abi_version(void) { return 99; }"
+    compile_library(venv.site / "apex/lib/libapex-cpu.so.1", source)
+    assert "from another release of apex" in venv.run(venv.python, "-c", "import apex").stderr
+    command = command_for(venv.doctor("--channel", channel), "apex-broken")
+    assert_healthy(venv.doctor(before=command))
 
 
-def test_pip_moves_torch_and_the_printed_command_mends_it(conda, tmp_path):
+@pytest.mark.slow
+def test_the_sdist_that_it_names_installs(venv, channel):
+    venv.describe_apex("sdist", "cpu")
+    (venv.site / "apex/lib/libapex-binding.so").unlink()
+    command = command_for(venv.doctor("--channel", channel), "apex-broken")
+    assert command.endswith(".tar.gz")
+    venv.env = dict(os.environ) | venv.env  # pip fetches the build's tools.
+    report = venv.doctor(before=command)
+    assert_healthy(report)
+    assert report["apex"]["build"]["packaging"] == "sdist"
+
+
+def test_pip_breaks_torch_and_the_printed_command_mends_it(conda, tmp_path):
     move_torch(conda, stand_in_wheel(tmp_path))
-    assert_mismatch_is_mended(conda, "mamba install", "two-torches")
+    error = conda.run(conda.python, "-c", "import apex").stderr
+    command = command_for(conda.doctor(), "two-torches")
+    assert command in error and "mamba install" in command
+    assert_healthy(conda.doctor(before=command))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["conda", "pixi"])
-def test_pips_real_torch_is_replaced_by_the_tool_that_made_the_environment(create, tool):
-    patient = create(tool, "apex")
-    move_torch(patient, f"torch=={OTHER_TORCH}")
-    assert_mismatch_is_mended(patient, f"{tool} {'re' * (tool == 'pixi')}install", "two-torches")
+def test_pips_real_torch_over_condas_is_reported_and_left_alone(create):
+    patient = create("micromamba", "apex-pytorch")
+    move_torch(patient, "--no-compile", f"torch=={OTHER_TORCH}")
+    report = patient.doctor()
+    (finding,) = report["findings"]
+    assert (finding["id"], finding["command"]) == ("two-torches", None)
+    assert OTHER_TORCH in finding["problem"] and report["kernels"][0]["error"] < 1e-5
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["conda", "mamba", "pixi"])
-def test_the_printed_command_installs_apex_and_brings_back_what_is_lost(create, channel, tool):
-    patient = create(tool)
-    report = patient.driver_doctor("--channel", channel)
-    assert_healthy(patient.doctor(before=command_for(report, "no-apex")))
-    (patient.prefix / "lib/libapex-torch2.10.so").unlink()
+@pytest.mark.parametrize("client", CLIENTS)
+def test_the_printed_commands_bring_pytorch_and_then_what_is_lost(create, client):
+    patient = create(client, "apex")
+    error = patient.run(patient.python, "-c", "import apex").stderr
+    command = command_for(patient.doctor(), "no-torch")
+    assert command in error and command.endswith(" apex-pytorch")
+    assert_healthy(patient.doctor(before=command))
+    (patient.prefix / "lib/libapex-cpu.so.1").unlink()
     assert_healthy(patient.doctor(before=command_for(patient.doctor(), "apex-broken")))
 
 
 @pytest.mark.slow
-def test_pip_brings_back_the_torch_that_a_wheel_fits(venv, tmp_path):
-    # PyPI's takes gigabytes, so pip is offered a wheel that leads to the conda environment's.
-    write_distribution(tmp_path / "borrower", "torch", "2.10.0")
-    (venv.site / "borrowed.pth").rename(tmp_path / "borrower/borrowed.pth")
-    pack(tmp_path / "borrower", "2.10.0")
-    venv.env |= {
-        "PIP_NO_INDEX": "1",
-        "PIP_FIND_LINKS": str(tmp_path),
-        "PIP_CONFIG_FILE": os.devnull,
-    }
-    subprocess.run([venv.python, "-m", "ensurepip"], check=True)
-    move_torch(venv, stand_in_wheel(tmp_path))
-    assert_mismatch_is_mended(venv, shlex.join(["pip", "install", "torch==2.10.*"]))
+@pytest.mark.parametrize("client", CLIENTS)
+def test_the_printed_command_adds_apex_to_a_pytorch(create, channel, client):
+    patient = create(client, "pytorch=2.10.*=cpu*")
+    records = set(patient.prefix.glob("conda-meta/*.json"))
+    report = patient.driver_doctor("--channel", channel)
+    assert_healthy(patient.doctor(before=command_for(report, "no-apex")))
+    assert records < set(patient.prefix.glob("conda-meta/*.json"))
