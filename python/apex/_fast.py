@@ -5,11 +5,12 @@ is off. The base path, which knows only PyTorch's Python API, then makes the cal
 
     is_direct(arguments)       True if no subclass, mode, tracer, transform or profiler would miss a
                                call that goes round the dispatcher
-    read_lists(lists, device, sizes, arrays)
+    read_lists(lists, of_gradients, device, sizes, arrays)
                                fills the two tables of an ApexTensorLists, given their addresses and
-                               a tuple of tuples, and returns the slots that it has left out
-    gradients(params)          each parameter's gradient or None, how many there are, and whether
-                               one is fp64, if all are plain, floating and on one device
+                               a tuple of tuples, and returns the slots that it has left out; with
+                               of_gradients, the first list stands for its tensors' gradients
+    gradients(params)          the parameters that have a gradient, and whether one of those is
+                               fp64, if all are plain, floating and on one device
     norm_forward, norm_backward
                                as the operators; the first also takes whether statistics are wanted
 """
@@ -19,12 +20,15 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from apex import _abi, _libraries, _loader
+from apex._compat import torch_is_before
 from apex._fit import BINDING
 
 Function = Callable[..., Any]
@@ -37,6 +41,25 @@ DTYPES = {
 _GETTERS = "data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index"
 
 
+class GradientsOf(Sequence[Tensor]):
+    """The gradients of what `gradients` returned, which `read_lists` takes without their objects.
+
+    Making a gradient's Python object, and dropping it, costs more than the rest of its step.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self.params = tuple(params)
+
+    def __len__(self) -> int:
+        return len(self.params)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(attrgetter("grad"), self.params)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index] if isinstance(index, slice) else self.params[index].grad
+
+
 class _Off(Exception):
     """Its text says why the fast path is not taken."""
 
@@ -47,14 +70,20 @@ def _symbol(name: str) -> Any:
     return function
 
 
-def _slot() -> int:
-    """Return where a Tensor object keeps its at::Tensor, in pointers from its start."""
-    sample = torch.empty(0, device="cpu")
-    words = (ctypes.c_void_p * (Tensor.__basicsize__ // 8)).from_address(id(sample))
-    for slot in (2, 3):
-        if words[slot] == sample._cdata:
-            return slot
-    raise _Off(f"the tensors of PyTorch {torch.__version__} are laid out in an unknown way")
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _layout() -> dict[str, int]:
+    """Find the at::Tensor in a sample's object, and the size and dispatch keys behind that."""
+    sample = torch.empty(3, 37, device="cpu")
+    keys = torch._C._dispatch_keys(sample).raw_repr()
+    outer, inner = _words(id(sample), 4), _words(sample._cdata, 22)
+    slots = [at for at in (2, 3) if outer[at] == sample._cdata]
+    counts = [at for at, count in enumerate(inner) if count == sample.numel()]
+    if not slots or not counts or _words(sample._cdata, counts[-1] + 3)[-1] != keys:
+        raise _Off(f"the tensors of PyTorch {torch.__version__} are laid out in an unknown way")
+    return {"slot": slots[0], "count_at": counts[-1]}
 
 
 def _facts() -> dict[str, Any]:
@@ -62,18 +91,18 @@ def _facts() -> dict[str, Any]:
     c = torch._C
     functions = {name: _symbol(f"aoti_torch_get_{name}") for name in _GETTERS}
     functions["is_neg"] = _symbol("_ZN2at6native6is_negERKNS_6TensorE")
+    functions["grad"] = _symbol("_ZNK3c1010TensorImpl4gradEv")
     dtypes = "float32", "float16", "bfloat16", "float64"
     has_gpu = torch.backends.cuda.is_built()
     return {
         **{name: _libraries.address_of(function) for name, function in functions.items()},
         **{name: _symbol(f"aoti_torch_dtype_{name}")() for name in dtypes},
         **{name: _symbol(f"aoti_torch_device_type_{name}")() for name in ("cpu", "cuda")},
-        "layout": _libraries.address_of(_libraries.from_torch("aoti_torch_get_layout")),
-        "strided_layout": _symbol("aoti_torch_layout_strided")(),
-        "slot": _slot(),
+        **_layout(),
         "parallel": _libraries.PARALLEL,
         "tensor_type": Tensor,
         "parameter_type": torch.nn.Parameter,
+        "gradients_type": GradientsOf,
         "strided": torch.strided,
         "watchers": (
             c._len_torch_dispatch_stack,
@@ -91,21 +120,27 @@ def _facts() -> dict[str, Any]:
     }
 
 
-def _agrees_with_python(functions: dict[str, Function]) -> bool:
+def _agrees_with_python(read_lists: Function) -> bool:
     """Read tensors of every dtype, and some that must be left out, in both ways."""
     memory = [torch.empty(25, dtype=dtype, device="cpu") for dtype in DTYPES]
-    taken = [each[1:].view(2, 3, 4) for each in memory]
-    taken += [taken[0].permute(2, 0, 1), memory[1][7], torch.nn.Parameter(memory[0])]
-    left_out = [memory[0][::2], memory[0]._neg_view(), memory[0].view(torch.int32)]
-    left_out.append(torch.empty(2, device="meta"))
+    plain = memory[0]
+    taken = [*memory, *(each[1:].view(2, 3, 4) for each in memory), memory[1][7], plain[:0]]
+    taken += [taken[4].permute(2, 0, 1), torch.nn.Parameter(plain)]
+    left_out = [plain[::2], plain._neg_view(), plain.view(torch.int32), plain.to("meta")]
     tensors = (*taken, *left_out)
-    sizes, arrays = (ctypes.c_int64 * len(tensors))(), (_abi.Array * len(tensors))()
-    unread = functions["read_lists"]((tensors,), -1, *map(ctypes.addressof, (sizes, arrays)))
-    functions["is_direct"](tensors)
-    return unread == list(range(len(taken), len(tensors))) and all(
-        (size, array.data, array.dtype) == (tensor.numel(), tensor.data_ptr(), DTYPES[tensor.dtype])
-        for tensor, size, array in zip(taken, sizes, arrays)
-    )
+    owners = tuple(torch.empty_like(each) for each in memory)
+    for owner, each in zip(owners, memory):
+        owner.grad = each
+
+    def agrees(given: tuple[Tensor, ...], of_gradients: bool, expected: list[Tensor]) -> bool:
+        sizes, arrays = (ctypes.c_int64 * len(given))(), (_abi.Array * len(given))()
+        unread = read_lists((given,), of_gradients, -1, *map(ctypes.addressof, (sizes, arrays)))
+        return unread == list(range(len(expected), len(given))) and all(
+            (size, array.data or 0, array.dtype) == (t.numel(), t.data_ptr(), DTYPES[t.dtype])
+            for t, size, array in zip(expected, sizes, arrays)
+        )
+
+    return agrees(tensors, False, taken) and agrees(owners, True, memory)
 
 
 def _start() -> dict[str, Function]:
@@ -113,13 +148,16 @@ def _start() -> dict[str, Function]:
         raise _Off("APEX_FAST_PATH is 0")
     if sys.implementation.name != "cpython" or "t" in sys.abiflags:
         raise _Off("it needs a CPython with the GIL")
+    if torch_is_before(2, 5):
+        raise _Off("it needs PyTorch 2.5 or later")
     if not (path := _loader.find(BINDING)):
         raise _Off(f"{BINDING} is missing")
     facts = _facts()
     start = ctypes.PyDLL(str(path)).apex_binding
     start.argtypes, start.restype = (ctypes.py_object,), ctypes.py_object
     functions = {function.__name__: function for function in start(facts)}
-    if not _agrees_with_python(functions):
+    functions["is_direct"](())  # Raises if a watcher does.
+    if not _agrees_with_python(functions["read_lists"]):
         raise _Off(f"it reads the tensors of PyTorch {torch.__version__} wrongly")
     return {**functions, "current_gpu": facts["current_gpu"], "stream": facts["stream"]}
 

@@ -15,6 +15,7 @@ _LACKS = [
     ((2, 2), r"Invalid scalar type"),
     ((2, 3), r"'torch\.amp' has no attribute 'GradScaler'"),
     ((2, 4), r"'torch\.library' has no attribute 'opcheck'"),
+    ((2, 5), r"operator whose output has alias annotations"),
     # With fullgraph=True, a call that would end the graph is an error.
     ((2, 5), r"^Unsupported: "),
 ]

@@ -22,7 +22,7 @@ from apex.contrib.clip_grad import clip_grad_norm_
 from apex.mlp import MLP
 from apex.normalization.fused_layer_norm import fused_layer_norm
 
-from .support import DTYPES, KEEPS_FRAMES, LAYOUTS, new_flag, random
+from .support import DTYPES, KEEPS_FRAMES, LAYOUTS, arranged, new_flag, random
 
 when_on = pytest.mark.skipif(bool(_fast.off), reason=f"not run: no fast path, since {_fast.off}")
 
@@ -51,9 +51,15 @@ class Subclass(torch.Tensor):
     pass
 
 
-@pytest.mark.skipif(torch_is_before(2, 5), reason="not run: this PyTorch's C shim is incomplete")
-def test_it_is_on_unless_switched_off_or_without_the_gil():
-    expected_off = os.environ.get("APEX_FAST_PATH") == "0" or "t" in sys.abiflags
+class Dispatching(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
+def test_it_is_on_wherever_it_can_be():
+    cannot = torch_is_before(2, 5) or "t" in sys.abiflags
+    expected_off = cannot or os.environ.get("APEX_FAST_PATH") == "0"
     assert bool(_fast.off) == expected_off, _fast.off
 
 
@@ -65,10 +71,9 @@ def test_the_variable_switches_it_off():
 
 @when_on
 def test_a_wrong_reading_is_noticed(monkeypatch):
-    functions = {"read_lists": _fast.read_lists, "is_direct": _fast.is_direct}
-    assert _fast._agrees_with_python(functions)
+    assert _fast._agrees_with_python(_fast.read_lists)
     monkeypatch.setitem(_fast.DTYPES, torch.float16, _fast.DTYPES[torch.bfloat16])
-    assert not _fast._agrees_with_python(functions)
+    assert not _fast._agrees_with_python(_fast.read_lists)
 
 
 @when_on
@@ -81,10 +86,12 @@ def test_plain_calls_are_taken_and_others_declined(device):
         assert not _fast.is_direct((x,))
 
     x.grad = x + 1
-    grads, count, has_double = _fast.gradients([other, x])
-    assert (grads[0], count, has_double) == (None, 1, False) and grads[1] is x.grad
-    x.grad = x.to_sparse()
-    assert _fast.gradients([x]) is None
+    (owner,), has_double = _fast.gradients([other, x])
+    assert owner is x and not has_double and _fast.GradientsOf([x])[0] is x.grad
+    second = x.clone()
+    for odd in (x.to_sparse(), torch.Tensor._make_subclass(Dispatching, x)):
+        second.grad = odd
+        assert _fast.gradients([x, second]) is None
 
     def forward(x):
         return _fast.norm_forward(x, (4,), other, None, 1e-5, False, None, False)
@@ -211,11 +218,16 @@ def change(optimizer, what, group, index, values):
             state[params[index]] = state.pop(param)
     elif what == "state tensor" and param in state:
         state[param].update({key: values.abs() for key in optimizer._state_keys})
+    elif what == "subclass" and param in state:
+        state[param].update({k: values.abs().as_subclass(Subclass) for k in optimizer._state_keys})
+    elif what == "strided gradient":
+        param.grad = arranged(values, "gaps")
     elif what == "state":
         state.pop(param, None)
 
 
 CHANGES = ["gradient", "no gradient", "data", "parameter", "state tensor", "state"]
+CHANGES += ["subclass", "strided gradient"]
 
 
 @given(

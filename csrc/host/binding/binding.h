@@ -21,15 +21,17 @@ struct Torch {
   Getter<int64_t> dim;
   Getter<int64_t*> sizes, strides;
   Getter<int32_t> dtype, device_type, device_index;
-  Getter<int32_t> layout;  // null in an older shim
-  int32_t dtypes[4], cpu, gpu, strided_layout;
+  int32_t dtypes[4], cpu, gpu;
   // The shim does not tell a view whose values are the negatives of its memory.
   bool (*is_neg)(Handle);
-  // Where a Tensor object keeps its at::Tensor, in pointers from its start.
-  int64_t slot;
+  // Nor does it give a gradient. This is TensorImpl::grad.
+  Handle (*grad)(void* impl);
+  // In words from their starts: where a Tensor object keeps its at::Tensor, and a TensorImpl its
+  // number of elements. The two words after that hold its dtype, device, flags and dispatch keys.
+  int64_t slot, count_at;
   void* parallel;
 
-  PyObject *tensor_type, *parameter_type, *strided, *watchers;
+  PyObject *tensor_type, *parameter_type, *gradients_type, *strided, *watchers;
   PyObject *empty_like, *new_floats, *entry_point, *thread_count, *current_gpu, *stream;
 };
 
@@ -44,22 +46,7 @@ inline Handle handle_of(PyObject* object) {
   return plain ? reinterpret_cast<Handle>(object) + torch.slot : nullptr;
 }
 
-// With many small tensors, most of the time goes into cache misses. These two only give hints: the
-// first for a tensor's TensorImpl, and the second, once that has arrived, for its storage.
-inline void prefetch(PyObject* object) {
-  if (const Handle handle = handle_of(object)) {
-    for (int at = 0; at < 256; at += 64) __builtin_prefetch(static_cast<char*>(*handle) + at);
-  }
-}
-
-inline void prefetch_storage(PyObject* object) {
-  if (const Handle handle = handle_of(object)) {
-    const char* storage = static_cast<char**>(*handle)[2];
-    for (int at = 0; at < 128; at += 64) __builtin_prefetch(storage + at);
-  }
-}
-
-// A plain, floating tensor on the CPU or a GPU. The readers return false for any other object.
+// A plain, floating tensor on the CPU or a GPU. The readers return false for any other, or null.
 struct Tensor {
   ApexArray array;
   int32_t device;
@@ -67,8 +54,8 @@ struct Tensor {
   bool contiguous;
 
   // Only the dtype and the device.
-  bool read_kind(PyObject* object);
-  bool read(PyObject* object);
+  bool read_kind(Handle handle);
+  bool read(Handle handle);
 
   // Whether the elements fill their memory, in any order.
   bool is_dense() const;

@@ -22,7 +22,7 @@ PyObject* with_arguments(PyObject*, PyObject* const* arguments, ptrdiff_t count)
 
 PyMethodDef methods[] = {
     {"is_direct", with_arguments<is_direct, 1>},
-    {"read_lists", with_arguments<read_lists, 4>},
+    {"read_lists", with_arguments<read_lists, 5>},
     {"gradients", with_arguments<gradients, 1>},
     {"norm_forward", with_arguments<norm_forward, 8>},
     {"norm_backward", with_arguments<norm_backward, 11>},
@@ -47,7 +47,7 @@ bool learn(PyObject* found) {
   address("dtype", torch.dtype);
   address("device_type", torch.device_type);
   address("device_index", torch.device_index);
-  address("layout", torch.layout);
+  address("grad", torch.grad);
   address("is_neg", torch.is_neg);
   address("parallel", torch.parallel);
   torch.dtypes[APEX_F32] = integer(item("float32"));
@@ -56,10 +56,11 @@ bool learn(PyObject* found) {
   torch.dtypes[APEX_F64] = integer(item("float64"));
   torch.cpu = integer(item("cpu"));
   torch.gpu = integer(item("cuda"));
-  torch.strided_layout = integer(item("strided_layout"));
+  torch.count_at = integer(item("count_at"));
   torch.slot = integer(item("slot"));
   torch.tensor_type = item("tensor_type");
   torch.parameter_type = item("parameter_type");
+  torch.gradients_type = item("gradients_type");
   torch.strided = item("strided");
   torch.watchers = item("watchers");
   torch.empty_like = item("empty_like");

@@ -44,7 +44,7 @@ class Pass {
     if (!is_unwatched() || !find_queue() || eps->type != &PyFloat_Type || !take_flag(rms, norm.rms))
       return false;
     const Items sizes(shape);
-    if (!x.read(input) || !suits(x) || x.count == 0) return false;
+    if (!x.read(handle_of(input)) || !suits(x) || x.count == 0) return false;
     if ((dims_ = sizes.size()) < 1 || dims_ > x.dim) return false;
     norm.cols = 1;
     for (int64_t axis = 0; axis < dims_; ++axis) {
@@ -61,14 +61,14 @@ class Pass {
   // Takes a tensor that has the input's last `dims` sizes.
   bool take(PyObject* object, int64_t dims, ApexArray& array) const {
     Tensor tensor;
-    if (!tensor.read(object) || !suits(tensor) || tensor.dim != dims) return false;
+    if (!tensor.read(handle_of(object)) || !suits(tensor) || tensor.dim != dims) return false;
     array = tensor.array;
     return std::equal(tensor.sizes, tensor.sizes + dims, x.sizes + x.dim - dims);
   }
 
   bool take_statistic(PyObject* object, void*& data) const {
     Tensor tensor;
-    if (!tensor.read(object) || !suits(tensor)) return false;
+    if (!tensor.read(handle_of(object)) || !suits(tensor)) return false;
     data = tensor.array.data;
     return tensor.array.dtype == APEX_F32 && tensor.dim == 1 && tensor.count == norm.rows;
   }
@@ -103,13 +103,13 @@ class Pass {
 
   static bool keep(const Owned& object, PyObject* results, ApexArray& array) {
     Tensor tensor;
-    if (!object || !tensor.read(object.get())) return false;
+    if (!object || !tensor.read(handle_of(object.get()))) return false;
     array = tensor.array;
     return PyList_Append(results, object.get()) == 0;
   }
 
   bool find_queue() {
-    if (!x.read_kind(input_)) return false;
+    if (!x.read_kind(handle_of(input_))) return false;
     if (x.device == kCpu) {
       queue_ = {int32_t(integer(call(torch.thread_count).get())), torch.parallel};
       return queue_.device > 0;

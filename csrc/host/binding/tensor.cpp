@@ -5,8 +5,7 @@
 
 namespace apex::binding {
 
-bool Tensor::read_kind(PyObject* object) {
-  const Handle handle = handle_of(object);
+bool Tensor::read_kind(Handle handle) {
   int32_t dtype, type;
   if (!handle || torch.dtype(handle, &dtype) || torch.device_type(handle, &type)) return false;
   array.dtype = std::find(torch.dtypes, std::end(torch.dtypes), dtype) - torch.dtypes;
@@ -15,10 +14,9 @@ bool Tensor::read_kind(PyObject* object) {
          (type == torch.cpu || (type == torch.gpu && !torch.device_index(handle, &device)));
 }
 
-bool Tensor::read(PyObject* object) {
-  const Handle handle = handle_of(object);
+bool Tensor::read(Handle handle) {
   // A getter fails for a tensor that has no memory or strides, such as a sparse one.
-  if (!read_kind(object) || torch.is_neg(handle) || torch.data_ptr(handle, &array.data) ||
+  if (!read_kind(handle) || torch.is_neg(handle) || torch.data_ptr(handle, &array.data) ||
       torch.dim(handle, &dim) || torch.sizes(handle, &sizes) || torch.strides(handle, &strides)) {
     return false;
   }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from apex import _abi, _fast
-from apex._fast import DTYPES
+from apex._fast import DTYPES, GradientsOf
 from apex._ops._call import Call
 from apex._ops._tensors import check_supported, check_writable, described, fills_its_memory
 
@@ -37,8 +37,11 @@ class Lists(Call):
     def __init__(self, op: str, access: str, *lists: Tensors, beside: Any = None) -> None:
         """`access` has "w" for each list that is written. Empty lists are on `beside`'s device."""
         self.op, self._access = op, access
-        # Another thread may change a list while a kernel runs.
-        self._lists = tuple(map(tuple, lists))
+        # Another thread may change a list while a kernel runs, so its tensors are held. Gradients
+        # that a GPU only reads need not be: their memory stays with PyTorch's allocator.
+        head = lists[0]
+        unheld = type(head) is GradientsOf and access[0] == "r" and bool(head) and head[0].is_cuda
+        self._lists: tuple[Tensors, ...] = (head if unheld else tuple(head), *map(tuple, lists[1:]))
         self.slots, self.count = len(self._lists[0]), len(lists)
         for index, each in enumerate(self._lists):
             if len(each) != self.slots:
@@ -56,7 +59,8 @@ class Lists(Call):
         self._sizes, self._arrays = _table(self.slots), _table(2 * self.slots * self.count)
         addresses = self._sizes.buffer_info()[0], self._arrays.buffer_info()[0]
         index = -1 if self.device.index is None else self.device.index
-        unread = _fast.read_lists(self._lists, index, *addresses)
+        given = (getattr(self._lists[0], "params", self._lists[0]), *self._lists[1:])
+        unread = _fast.read_lists(given, unheld, index, *addresses)
         for slot in range(self.slots) if unread is None or self.is_meta else unread:
             self._add(slot)
 

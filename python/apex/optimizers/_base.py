@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import compress
 from operator import is_, itemgetter
 from typing import Any, Callable, Optional
 
@@ -94,21 +93,24 @@ class FusedOptimizer(torch.optim.Optimizer):
                 continue
             if not (found := _fast.gradients(params)):
                 return None
-            grads, count, _ = found
-            if count < len(params):
-                present = [grad is not None for grad in grads]
-                grads, params = list(compress(grads, present)), list(compress(params, present))
-                masters = masters and list(compress(masters, present))
+            if masters and len(found[0]) < len(params):
+                masters = [m for m, param in zip(masters, params) if param.grad is not None]
+            params, count = found[0], len(found[0])
             # Hashing a tensor runs Python code, and the states are mostly in the parameters' order.
             states = all_states[start : start + count]
             if len(states) < count or not all(map(is_, params, owners[start : start + count])):
                 states = [self.state.get(param, {}) for param in params]
             start += count
             try:
-                lists = [list(map(itemgetter(key), states)) for key in self._state_keys]
+                lists: list[Any] = [list(map(itemgetter(key), states)) for key in self._state_keys]
             except KeyError:
                 return None
-            lists = [grads, list(params), *lists, *([] if masters is None else [masters])]
+            lists = [
+                _fast.GradientsOf(params),
+                params,
+                *lists,
+                *([] if masters is None else [masters]),
+            ]
             work.append((group, split_by_kind(lists, self._kinds(params, states))))
         return work
 

@@ -48,10 +48,8 @@ def clip_grad_norm_(
 def _gradients_by_device(parameters: list[Tensor]) -> list[list[Tensor]]:
     """Return no list if the kernels cannot take every gradient."""
     if found := not is_compiling() and _fast.gradients(parameters):
-        grads, count, has_double = found
-        if has_double or not count:
-            return []
-        return [grads if count == len(grads) else [grad for grad in grads if grad is not None]]
+        owners, has_double = found
+        return [] if has_double or not owners else [list(_fast.GradientsOf(owners))]
     by_device = defaultdict(list)
     for param in parameters:
         if (grad := param.grad) is not None:
