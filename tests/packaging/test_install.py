@@ -1,46 +1,76 @@
-"""Builds and publishes the real CPU variant, then installs it by name as a user would."""
+"""Installs the real packages beside each kind of real PyTorch, as a user would.
+
+test_install_choices.py puts many more questions to the solvers, with stand-ins.
+"""
 
 import json
+import os
 import re
 import shutil
-from pathlib import Path
+import subprocess
 
 import pytest
 
-import apex_channel
+from apex_channel import __version__
+from releases import copy_channel, cpu_channel, first_channel, gpu_channel, package_cache
+from stand_ins import add_pytorch_channels
 from toy import CPU, Toy, indexed
+from users import CLIENTS, User
 
-TRAINING = """
-import amp_C
-import importlib.metadata, importlib.resources, importlib.util, json
-import torch
-import apex
-from apex.normalization import FusedLayerNorm
-from apex.optimizers import FusedAdam
-
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(8, 32), FusedLayerNorm(32), torch.nn.Linear(32, 1))
-optimizer = FusedAdam(model.parameters(), lr=1e-2)
-inputs = torch.randn(64, 8)
-losses = []
-for _ in range(200):
-    optimizer.zero_grad()
-    loss = torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
-    loss.backward()
-    optimizer.step()
-    losses.append(loss.item())
-print(json.dumps({
-    "losses": losses,
-    "versions": [apex.__version__, importlib.metadata.version("apex")],
-    "typed": importlib.resources.files("apex").joinpath("py.typed").is_file(),
-    "add_on": bool(importlib.util.find_spec("fused_adam_cuda")),
-}))
-"""
+PYTHON, SITE = "python=3.11", "lib/python3.11/site-packages"
+CUDA_PYTHON = "python=3.13"  # A mirror may have the CUDA PyTorch for this one alone.
+PIPS_TORCH = "2.13.0"
+each_client = pytest.mark.parametrize("client", CLIENTS)
 
 
 @pytest.fixture
 def user(cpu_variant):
     return cpu_variant
+
+
+@pytest.fixture
+def start(request, client, tmp_path):
+    """Makes a user who has mapped a copy of this channel, and the others."""
+
+    def start(channel, *others, driver=None):
+        mapped = [copy_channel(channel(request), tmp_path), *others]
+        return User(client, tmp_path / "home", mapped, package_cache(request), driver)
+
+    yield start
+    shutil.rmtree(tmp_path / "home/work", ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def pips_torch(request, tmp_path_factory):
+    """A folder in which pip has installed PyTorch. That takes a minute, so tests link to it."""
+    root = tmp_path_factory.mktemp("pip")
+    owner = User("micromamba", root / "home", [], package_cache(request))
+    owner.create(PYTHON, "pip")
+    install = [owner.prefix / "bin/python", "-m", "pip", "install", "--target", root / "site"]
+    subprocess.run([*install, f"torch=={PIPS_TORCH}"], check=True)
+    yield root / "site"
+    shutil.rmtree(root)
+
+
+def link_if_absent(source, target):
+    if not os.path.lexists(target):
+        os.link(source, target)
+
+
+def forget_the_version(user):
+    """As if the user had asked for `pytorch` when this one was the newest: nothing pins it."""
+    if user.client == "pixi":
+        file, pin, loose = user.folder / "pixi.toml", r"(?m)^pytorch = .*", 'pytorch = "*"'
+    else:
+        file, pin = user.prefix / "conda-meta/history", r"(?m)^# update specs: .*"
+        loose = '# update specs: ["python", "pytorch"]'
+    text, count = re.subn(pin, loose, file.read_text())
+    assert count == 1
+    file.write_text(text)
+
+
+def build_of(user):
+    return json.loads((user.prefix / SITE / "apex/build.json").read_text())
 
 
 def test_the_variant_passes_its_shipped_suite_and_is_published(user):
@@ -64,31 +94,89 @@ def test_verify_passes_on_the_channel_alone(user, tmp_path):
     assert "import fused_adam_cuda" in junit
 
 
-def test_the_packages_carry_their_pins(user):
-    records = {record["name"]: record for record in indexed(user.output / "apex-channel").values()}
-    assert records.keys() == {"apex", "apex-fused-adam-cuda", "libapex-torch"}
-    assert {record["version"] for record in records.values()} == {apex_channel.__version__}
-    assert "pytorch 2.10.* cpu*" in records["apex"]["depends"]
-    assert sorted(records["apex"]["constrains"]) == ["apex-rocm <0.0a0", "nvidia-apex <0.0a0"]
-    binding = records["libapex-torch"]["depends"]
-    assert "libtorch >=2.10.0,<2.11.0a0" in binding
-    assert not any(name in spec for spec in binding for name in ("python", "cuda", "cpu"))
+def test_no_package_but_the_pair_pins_pytorch(request):
+    records = indexed(cpu_channel(request)).values()
+    assert {record["version"] for record in records} == {__version__}
+    pins = {
+        (record["name"], spec)
+        for record in records
+        for spec in [*record["depends"], *record.get("constrains", [])]
+        if re.match("(pytorch|libtorch) ", spec)
+    }
+    assert pins == {("apex-pytorch", "pytorch 2.10.* cpu*")}
 
 
-@pytest.mark.parametrize("client", ["conda", "mamba"])
-def test_a_client_installs_by_name_and_a_model_trains(run, user, new_user, client, tmp_path):
-    condarc = Path(new_user["HOME"], ".condarc")
-    condarc.write_text("channels: [conda-forge]\ndefault_channels: []\n")
-    user.run("use", "--condarc", str(condarc))
-    env = new_user | {"CONDA_PKGS_DIRS": str(user.root / "pkgs")}
-    # An unmapped name would be looked up in public.
-    listing = {"conda": "--show", "mamba": "list"}[client]
-    assert user.output.as_uri() in run(client, "config", listing, "custom_channels", env=env)
-
-    prefix = tmp_path / "env"
-    run(client, "create", "--yes", "--prefix", prefix, "-c", "apex-channel", "apex", env=env)
-    result = json.loads(run(prefix / "bin/python", "-c", TRAINING, env=env, cwd=tmp_path))
-    shutil.rmtree(prefix)
-    assert result["losses"][-1] < result["losses"][0] / 100
-    assert result["versions"] == [apex_channel.__version__] * 2
+@pytest.mark.parametrize("client", ["mamba"])
+def test_apex_is_added_to_conda_forges_torch_and_a_model_trains(start):
+    user = start(cpu_channel)
+    user.create(PYTHON, "pytorch=2.10.*=cpu*")
+    assert user.adds_only_ours().startswith("cpu_")
+    result = user.trains()
+    assert result["versions"] == [__version__] * 2
     assert result["typed"] and not result["add_on"]
+
+
+@pytest.mark.slow
+@each_client
+def test_pips_torch_stays_and_a_v100_on_driver_580_gets_its_code(start, pips_torch):
+    user = start(gpu_channel, driver="13.0")
+    user.create(PYTHON, "pip")
+    site = user.prefix / SITE
+    shutil.copytree(pips_torch, site, copy_function=link_if_absent, dirs_exist_ok=True)
+    assert user.adds_only_ours().startswith("cuda129_")
+    assert "70-real" in build_of(user)["architectures"]
+    assert user.trains()["torch"].startswith(PIPS_TORCH)
+
+
+@pytest.mark.slow
+@each_client
+def test_the_pytorch_channels_cuda_build_stays(start, pips_torch, tmp_path):
+    # The stand-in has the real one's pins, and leads Python to a PyTorch that computes.
+    add_pytorch_channels(tmp_path, files={f"{SITE}/torch.pth": f"{pips_torch}\n"})
+    user = start(gpu_channel, tmp_path / "pytorch", tmp_path / "nvidia", driver="12.4")
+    channels = ("pytorch", "nvidia", "conda-forge")
+    before = user.create(PYTHON, "pytorch", "pytorch-cuda=11.8", channels=channels)
+    assert "cuda11.8" in before["pytorch"]
+    if user.client != "pixi":  # PyTorch's own line names its channels for that one command.
+        user.configure("conda-forge")
+    assert user.adds_only_ours().startswith("cuda129_")
+    user.trains()
+
+
+@pytest.mark.slow
+@each_client
+def test_conda_forges_cuda_torch_stays_though_the_channel_has_only_cpu_builds(start):
+    user = start(cpu_channel, driver="12.9")
+    assert " cuda129" in user.create(CUDA_PYTHON, "pytorch=2.10.*=cuda129*")["pytorch"]
+    forget_the_version(user)
+    assert user.adds_only_ours().startswith("cpu_")
+    user.trains()
+
+
+@pytest.mark.slow
+@each_client
+def test_an_earlier_patch_stays_and_no_driver_still_gives_a_gpu_build(start):
+    user = start(gpu_channel)
+    user.create(PYTHON, "pytorch=2.7.0=cpu_generic*")
+    forget_the_version(user)
+    assert user.adds_only_ours().startswith("cuda129_")
+    assert (user.prefix / "lib/libapex.so.1").exists()
+    assert user.trains()["torch"].startswith("2.7.0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("client", "driver"), [*((client, None) for client in CLIENTS), ("conda", "12.9")]
+)
+def test_an_update_from_the_first_release_leaves_pytorch_as_it_is(request, start, driver, tmp_path):
+    user = start(first_channel, driver=driver)
+    python = CUDA_PYTHON if driver else PYTHON
+    before = user.create(python, "apex", channels=("apex-channel", "conda-forge"))
+    assert before["apex"].startswith(f"0.1.0 {'cuda129' if driver else 'cpu'}_")
+    source, target = gpu_channel(request), user.mapped["apex-channel"]
+    Toy(tmp_path).run("promote", "--from", str(source), "--to", str(target))
+    after = user.update("apex")
+    assert after["apex"].startswith(f"{__version__} cuda129_")
+    others = {name: build for name, build in before.items() if "apex" not in name}
+    assert {name: after.get(name) for name in others} == others
+    assert user.trains()["versions"] == [__version__] * 2
