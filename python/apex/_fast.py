@@ -12,7 +12,9 @@ is off. The base path, which knows only PyTorch's Python API, then makes the cal
     gradients(params)          the parameters that have a gradient, and whether one of those is
                                fp64, if all are plain, floating and on one device
     norm_forward, norm_backward
-                               as the operators; the first also takes whether statistics are wanted
+                               as the operators; the first also takes the most tensors that the
+                               statistics may fill, and the second takes a tensor that holds both
+                               as both
 """
 
 from __future__ import annotations
@@ -64,10 +66,11 @@ class _Off(Exception):
     """Its text says why the fast path is not taken."""
 
 
-def _symbol(name: str) -> Any:
-    if not (function := _libraries.from_torch(name)):
-        raise _Off(f"PyTorch {torch.__version__} has no {name}")
-    return function
+def _symbol(*names: str) -> Any:
+    for name in names:
+        if function := _libraries.from_torch(name):
+            return function
+    raise _Off(f"PyTorch {torch.__version__} has no {names[0]}")
 
 
 def _words(address: int, count: int) -> list[int]:
@@ -92,6 +95,10 @@ def _facts() -> dict[str, Any]:
     functions = {name: _symbol(f"aoti_torch_get_{name}") for name in _GETTERS}
     functions["is_neg"] = _symbol("_ZN2at6native6is_negERKNS_6TensorE")
     functions["grad"] = _symbol("_ZNK3c1010TensorImpl4gradEv")
+    functions["empty_strided"] = _symbol("aoti_torch_empty_strided")
+    functions["delete_handle"] = _symbol("aoti_torch_delete_tensor_object")
+    # It takes a reference or, in older releases, a value. Both are passed as an address.
+    functions["wrap"] = _symbol(*(f"_Z16THPVariable_Wrap{r}N2at10TensorBaseE" for r in ("RK", "")))
     dtypes = "float32", "float16", "bfloat16", "float64"
     has_gpu = torch.backends.cuda.is_built()
     return {
@@ -111,8 +118,6 @@ def _facts() -> dict[str, Any]:
             c._is_tracing,
             torch.autograd._profiler_enabled,
         ),
-        "empty_like": torch.empty_like,
-        "new_floats": lambda like, count: like.new_empty(count, dtype=torch.float32),
         "entry_point": lambda *which: _libraries.address_of(_libraries.entry_point(*which)),
         "thread_count": torch.get_num_threads,
         "current_gpu": c._cuda_getDevice if has_gpu else None,
@@ -143,6 +148,15 @@ def _agrees_with_python(read_lists: Function) -> bool:
     return agrees(tensors, False, taken) and agrees(owners, True, memory)
 
 
+def _allocates_as_python(norm_forward: Function) -> bool:
+    """It declines while anything watches, as it may during the import."""
+    x = torch.ones(2, 3, dtype=torch.bfloat16, device="cpu")
+    found = norm_forward(x, (3,), None, None, 0.0, True, None, 0)
+    return not found or (
+        type(found[0]) is Tensor and found[0].stride() == x.stride() and found[0].equal(x)
+    )
+
+
 def _start() -> dict[str, Function]:
     if os.environ.get("APEX_FAST_PATH") == "0":
         raise _Off("APEX_FAST_PATH is 0")
@@ -156,8 +170,10 @@ def _start() -> dict[str, Function]:
     start = ctypes.PyDLL(str(path)).apex_binding
     start.argtypes, start.restype = (ctypes.py_object,), ctypes.py_object
     functions = {function.__name__: function for function in start(facts)}
-    functions["is_direct"](())  # Raises if a watcher does.
-    if not _agrees_with_python(functions["read_lists"]):
+    if not (
+        _agrees_with_python(functions["read_lists"])
+        and _allocates_as_python(functions["norm_forward"])
+    ):
         raise _Off(f"it reads the tensors of PyTorch {torch.__version__} wrongly")
     return {**functions, "current_gpu": facts["current_gpu"], "stream": facts["stream"]}
 

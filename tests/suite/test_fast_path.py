@@ -94,7 +94,7 @@ def test_plain_calls_are_taken_and_others_declined(device):
         assert _fast.gradients([x, second]) is None
 
     def forward(x):
-        return _fast.norm_forward(x, (4,), other, None, 1e-5, False, None, False)
+        return _fast.norm_forward(x, (4,), other, None, 1e-5, False, None, 0)
 
     assert forward(x)[0].count_nonzero() == 0
     for odd in (x.as_subclass(Subclass), x.double(), x.to("meta"), x._neg_view(), x.t(), None):
@@ -140,6 +140,16 @@ def test_a_mode_sees_the_operators(device, mode):
         fused_layer_norm(x, 4)
     assert {"apex.l2norm.default", "apex.sgd.default"} <= watcher.seen
     assert watcher.seen & {"apex.norm.default", "apex.norm_forward.default"}
+
+
+@pytest.mark.parametrize("memory_efficient", [False, True])
+def test_a_mode_may_begin_between_a_norms_passes(device, memory_efficient):
+    x, dy = random((3, 4), device=device).requires_grad_(), random((3, 4), device=device)
+    y = fused_layer_norm(x, 4, 1e-5, memory_efficient)
+    unwatched = torch.autograd.grad(y, x, dy, retain_graph=True)
+    with Operators() as watcher:
+        torch.testing.assert_close(torch.autograd.grad(y, x, dy), unwatched, rtol=0, atol=0)
+    assert "apex.norm_backward.default" in watcher.seen
 
 
 def test_the_profiler_sees_the_operators(device):

@@ -69,7 +69,6 @@ def arguments_of(name, device):
         "mlp": (x, layers, [weight, bias], 1),
         "mlp_forward": (tensor(2, 3, 8), layers, [], 2),
         "mlp_backward": (tensor(3, 8), x, layers, [tensor(3, 8)], 0, [True, False] * 2 + [True]),
-        "activation_backward": (tensor(3, 8), x, 1),
         "dense_gelu": (x, layers[0], [bias]),
     }[name]
 

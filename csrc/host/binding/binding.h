@@ -21,18 +21,23 @@ struct Torch {
   Getter<int64_t> dim;
   Getter<int64_t*> sizes, strides;
   Getter<int32_t> dtype, device_type, device_index;
+  int32_t (*empty_strided)(int64_t dim, const int64_t* sizes, const int64_t* strides, int32_t dtype,
+                           int32_t device_type, int32_t device_index, Handle* result);
+  int32_t (*delete_handle)(Handle);
   int32_t dtypes[4], cpu, gpu;
   // The shim does not tell a view whose values are the negatives of its memory.
   bool (*is_neg)(Handle);
   // Nor does it give a gradient. This is TensorImpl::grad.
   Handle (*grad)(void* impl);
+  // Nor a tensor's Python object. This is THPVariable_Wrap.
+  PyObject* (*wrap)(Handle);
   // In words from their starts: where a Tensor object keeps its at::Tensor, and a TensorImpl its
   // number of elements. The two words after that hold its dtype, device, flags and dispatch keys.
   int64_t slot, count_at;
   void* parallel;
 
   PyObject *tensor_type, *parameter_type, *gradients_type, *strided, *watchers;
-  PyObject *empty_like, *new_floats, *entry_point, *thread_count, *current_gpu, *stream;
+  PyObject *entry_point, *thread_count, *current_gpu, *stream;
 };
 
 extern Torch torch;

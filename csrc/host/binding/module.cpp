@@ -47,6 +47,9 @@ bool learn(PyObject* found) {
   address("dtype", torch.dtype);
   address("device_type", torch.device_type);
   address("device_index", torch.device_index);
+  address("empty_strided", torch.empty_strided);
+  address("delete_handle", torch.delete_handle);
+  address("wrap", torch.wrap);
   address("grad", torch.grad);
   address("is_neg", torch.is_neg);
   address("parallel", torch.parallel);
@@ -63,8 +66,6 @@ bool learn(PyObject* found) {
   torch.gradients_type = item("gradients_type");
   torch.strided = item("strided");
   torch.watchers = item("watchers");
-  torch.empty_like = item("empty_like");
-  torch.new_floats = item("new_floats");
   torch.entry_point = item("entry_point");
   torch.thread_count = item("thread_count");
   torch.current_gpu = item("current_gpu");

@@ -32,6 +32,8 @@ bool take_flag(PyObject* object, int32_t& flag) {
   return (flag = object == kTrue) || object == &_Py_FalseStruct;
 }
 
+constexpr int64_t kMostDims = 8;
+
 // The operands of one call. A method that returns false or null declines it.
 class Pass {
  public:
@@ -40,11 +42,11 @@ class Pass {
 
   bool begin(PyObject* input, PyObject* shape, PyObject* weight, PyObject* bias, PyObject* eps,
              PyObject* rms) {
-    input_ = input;
-    if (!is_unwatched() || !find_queue() || eps->type != &PyFloat_Type || !take_flag(rms, norm.rms))
+    if (!is_unwatched() || !find_queue(input) || eps->type != &PyFloat_Type ||
+        !take_flag(rms, norm.rms))
       return false;
     const Items sizes(shape);
-    if (!x.read(handle_of(input)) || !suits(x) || x.count == 0) return false;
+    if (!x.read(handle_of(input)) || !suits(x) || x.count == 0 || x.dim > kMostDims) return false;
     if ((dims_ = sizes.size()) < 1 || dims_ > x.dim) return false;
     norm.cols = 1;
     for (int64_t axis = 0; axis < dims_; ++axis) {
@@ -66,24 +68,25 @@ class Pass {
     return std::equal(tensor.sizes, tensor.sizes + dims, x.sizes + x.dim - dims);
   }
 
-  bool take_statistic(PyObject* object, void*& data) const {
+  // Takes `count` statistics, one after the other.
+  bool take_statistics(PyObject* object, int64_t count, void*& data) const {
     Tensor tensor;
     if (!tensor.read(handle_of(object)) || !suits(tensor)) return false;
     data = tensor.array.data;
-    return tensor.array.dtype == APEX_F32 && tensor.dim == 1 && tensor.count == norm.rows;
+    return tensor.array.dtype == APEX_F32 && tensor.dim == 1 && tensor.count == count * norm.rows;
   }
 
-  // Both add the new tensor to `results`.
-  bool allocate_like(PyObject* model, PyObject* results, ApexArray& array) const {
-    return keep(call(torch.empty_like, model), results, array);
+  // Both add the new tensor to `results`. The first gives it the input's last `dims` sizes.
+  bool allocate(int64_t dims, int32_t dtype, PyObject* results, ApexArray& array) const {
+    array.dtype = dtype;
+    return allocate(dims, x.sizes + x.dim - dims, dtype, results, array.data);
   }
 
   bool allocate_floats(int64_t count, PyObject* results, void*& data) const {
-    const Owned size(PyLong_FromLongLong(count));
-    ApexArray array;
-    if (!size || !keep(call(torch.new_floats, input_, size.get()), results, array)) return false;
-    return (data = array.data);
+    return allocate(1, &count, APEX_F32, results, data);
   }
+
+  int64_t normalized_dims() const { return dims_; }
 
   // After a failure the base path tries the same, and reports it.
   template <class Function, class... Arguments>
@@ -101,15 +104,22 @@ class Pass {
     return tensor.contiguous && tensor.array.dtype != APEX_F64 && tensor.device == x.device;
   }
 
-  static bool keep(const Owned& object, PyObject* results, ApexArray& array) {
-    Tensor tensor;
-    if (!object || !tensor.read(handle_of(object.get()))) return false;
-    array = tensor.array;
-    return PyList_Append(results, object.get()) == 0;
+  bool allocate(int64_t dim, const int64_t* sizes, int32_t dtype, PyObject* results,
+                void*& data) const {
+    int64_t strides[kMostDims];
+    for (int64_t axis = dim, stride = 1; axis-- > 0; stride *= sizes[axis]) strides[axis] = stride;
+    const int32_t type = x.device == kCpu ? torch.cpu : torch.gpu;
+    Handle handle;
+    if (torch.empty_strided(dim, sizes, strides, torch.dtypes[dtype], type, x.device, &handle)) {
+      return false;
+    }
+    const Owned object(torch.data_ptr(handle, &data) ? nullptr : torch.wrap(handle));
+    torch.delete_handle(handle);
+    return object && PyList_Append(results, object.get()) == 0;
   }
 
-  bool find_queue() {
-    if (!x.read_kind(handle_of(input_))) return false;
+  bool find_queue(PyObject* input) {
+    if (!x.read_kind(handle_of(input))) return false;
     if (x.device == kCpu) {
       queue_ = {int32_t(integer(call(torch.thread_count).get())), torch.parallel};
       return queue_.device > 0;
@@ -121,7 +131,6 @@ class Pass {
     return bool(stream);
   }
 
-  PyObject* input_;
   int64_t dims_;
   ApexQueue queue_;
 };
@@ -139,10 +148,17 @@ PyObject* norm_forward(PyObject* const* arguments) {
   ApexNorm& norm = pass.norm;
   Owned results(PyList_New(0));
   ApexArray y;
-  if (!results || !pass.allocate_like(a[kX], results.get(), y)) return declined();
-  if (a[kStatistics] == kTrue) {
-    if (!norm.rms && !pass.allocate_floats(norm.rows, results.get(), norm.mean)) return declined();
-    if (!pass.allocate_floats(norm.rows, results.get(), norm.invvar)) return declined();
+  if (!results || !pass.allocate(pass.x.dim, pass.x.array.dtype, results.get(), y)) {
+    return declined();
+  }
+  const int64_t tensors = integer(a[kStatistics]);
+  if (!norm.rms && tensors > 0) {
+    const int64_t count = tensors == 1 ? 2 * norm.rows : norm.rows;
+    if (!pass.allocate_floats(count, results.get(), norm.mean)) return declined();
+    if (tensors == 1) norm.invvar = static_cast<float*>(norm.mean) + norm.rows;
+  }
+  if (tensors > 0 && !norm.invvar && !pass.allocate_floats(norm.rows, results.get(), norm.invvar)) {
+    return declined();
   }
   return pass.run(entry, pass.x.array, y) ? results.release() : declined();
 }
@@ -169,19 +185,25 @@ PyObject* norm_backward(PyObject* const* arguments) {
   int32_t parameters;
   if (!take_flag(a[kFromOutput], arrays.from_output) || !take_flag(a[kParameters], parameters) ||
       !pass.begin(a[kSaved], a[kShape], a[kWeight], a[kBias], a[kEps], a[kRms]) ||
-      !pass.take(a[kDy], pass.x.dim, arrays.dy) || !pass.take_statistic(a[kInvvar], norm.invvar) ||
-      (!norm.rms && !arrays.from_output && !pass.take_statistic(a[kMean], norm.mean))) {
+      !pass.take(a[kDy], pass.x.dim, arrays.dy)) {
+    return declined();
+  }
+  if (!norm.rms && a[kMean] == a[kInvvar]) {
+    if (!pass.take_statistics(a[kMean], 2, norm.mean)) return declined();
+    norm.invvar = static_cast<float*>(norm.mean) + norm.rows;
+  } else if (!pass.take_statistics(a[kInvvar], 1, norm.invvar) ||
+             (!norm.rms && !arrays.from_output && !pass.take_statistics(a[kMean], 1, norm.mean))) {
     return declined();
   }
   arrays.saved = pass.x.array;
   Owned results(PyList_New(0));
-  const auto allocate_for = [&](PyObject* parameter, ApexArray& gradient) {
-    return parameter == kNone || !parameters ||
-           pass.allocate_like(parameter, results.get(), gradient);
+  const auto allocate_for = [&](ApexArray parameter, ApexArray& gradient) {
+    return !parameter.data || !parameters ||
+           pass.allocate(pass.normalized_dims(), parameter.dtype, results.get(), gradient);
   };
   ApexWorkspace workspace{};
-  if (!results || !pass.allocate_like(a[kSaved], results.get(), arrays.dx) ||
-      !allocate_for(a[kWeight], arrays.dweight) || !allocate_for(a[kBias], arrays.dbias) ||
+  if (!results || !pass.allocate(pass.x.dim, arrays.saved.dtype, results.get(), arrays.dx) ||
+      !allocate_for(norm.weight, arrays.dweight) || !allocate_for(norm.bias, arrays.dbias) ||
       !pass.run(entry, &arrays, &workspace)) {
     return declined();
   }

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from apex import _abi
+from apex import _abi, _fast
+from apex._compat import is_compiling
 from apex._ops._autocast import without_autocast
 from apex._ops._call import Call
-from apex._ops._registry import compose, define, is_differentiated, operator
-from apex._ops._tensors import Operands, dense, has_work, in_kernel
+from apex._ops._registry import compose, define, is_differentiated
+from apex._ops._tensors import dense, in_kernel
 
 Tensors = Sequence[Tensor]
 # Callers number the first three. GELU has no backward here, since that needs more than the output.
@@ -111,35 +112,24 @@ def _outputs(
     return results
 
 
-def _through_activation(dy: Tensor, y: Tensor, activation: int) -> Tensor:
-    if activation == RELU:
-        return _aten.threshold_backward.default(dy, y, 0)
-    return _aten.sigmoid_backward.default(dy, y)
-
-
-@define("(Tensor dy, Tensor y, int activation) -> (Tensor, Tensor)")
-def activation_backward(dy: Tensor, y: Tensor, activation: int) -> tuple[Tensor, Tensor]:
-    """Return the gradient before the activation, and its sum over the rows, in one launch."""
-    operands = Operands("activation_backward", "the output", y)
-    operands.ranked("the output", y, "rows", "columns")
-    operands.floating("the output's gradient", dy, y.shape)
-    dz, dbias = y.new_empty(y.shape), y.new_empty(y.shape[1])
-    if has_work(y) and in_kernel(y):
-        call = Call(y.device)
-        arrays = map(call.array, (dense(dy, y.dtype), dense(y), dz, dbias))
-        settings = _abi.ActivationGradients(*y.shape, activation == SIGMOID, *arrays)
+def _through_activation(
+    dy: Tensor, y: Tensor, activation: int, of_bias: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return the gradient before the activation, and if it comes with that, the bias's."""
+    # A small layer waits for the host, so one launch beats PyTorch's two. Neither autograd nor a
+    # tracer would see it.
+    rows, cols = y.shape
+    small = of_bias and in_kernel(y) and 0 < rows <= _abi.DENSE_MOST_ROWS and cols > 0
+    if small and not is_grad_enabled() and not is_compiling() and _fast.is_direct((dy, y)):
+        call, y = Call(y.device), dense(y)
+        dz, dbias = torch.empty_like(y), y.new_empty(cols)
+        arrays = map(call.array, (dense(dy, y.dtype), y, dz, dbias))
+        settings = _abi.ActivationGradients(rows, cols, activation == SIGMOID, *arrays)
         call.run("apex_activation_backward", settings)
-    elif not y.is_meta:
-        dbias.copy_(dz.copy_(_through_activation(dy, y, activation)).sum(0))
-    return dz, dbias
-
-
-_activation_backward = operator("activation_backward")
-
-
-def _suits_kernel(dy: Tensor, y: Tensor) -> bool:
-    plain = type(dy) is type(y) is Tensor and not is_grad_enabled()
-    return plain and in_kernel(y) and y.shape[0] <= _abi.DENSE_MOST_ROWS
+        return dz, dbias
+    if activation == RELU:
+        return _aten.threshold_backward.default(dy, y, 0), None
+    return _aten.sigmoid_backward.default(dy, y), None
 
 
 def _gradients(
@@ -168,10 +158,7 @@ def _gradients(
             dbias = None
             if activation != NONE:
                 y = _as_matrix(outputs[i])
-                if of_bias[i] and _suits_kernel(gradient, y):
-                    gradient, dbias = _activation_backward(gradient, y, activation)
-                else:
-                    gradient = _through_activation(gradient, y, activation)
+                gradient, dbias = _through_activation(gradient, y, activation, of_bias[i])
             if of_weight[i]:
                 results[1 + i] = gradient.t().mm(_as_matrix(outputs[i - 1] if i else x))
             if of_bias[i]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from apex import _abi, _fast
 from apex._compat import is_compiling
@@ -79,7 +79,7 @@ def norm_forward(
     dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """Return [y, mean, invvar], or [y, invvar] for RMSNorm."""
-    if results := _fast.norm_forward(x, shape, weight, bias, eps, rms, dtype, True):
+    if results := _fast.norm_forward(x, shape, weight, bias, eps, rms, dtype, 2):
         return results
     operands = _checked(x, shape, weight, bias, rms)
     if dtype not in (None, x.dtype, None if weight is None else weight.dtype):
@@ -170,41 +170,48 @@ def _differentiable_gradients(
 
 
 class FusedNorm(torch.autograd.Function):
-    """A small norm waits for the host, so both passes try the fast path before the dispatcher."""
+    """Gives a derivative to the results of a forward pass that has been made."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: tuple[Any, ...]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        settings: tuple[Any, ...],
+        results: list[Tensor],
     ) -> Tensor:
-        shape, eps, rms, dtype, from_output = ctx.settings = settings
-        arguments = x, shape, weight, bias, eps, rms, dtype
-        results = not is_compiling() and _fast.norm_forward(*arguments, True)
-        results = results or ops.norm_forward.default(*arguments)
-        y, mean = results[0], None if rms or from_output else results[1]
-        ctx.save_for_backward(mean, results[-1], y if from_output else x, weight, bias)
+        ctx.settings = settings
+        y = results[0]
+        ctx.save_for_backward(y if settings[-1] else x, weight, bias, *results[1:])
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        mean, invvar, saved, weight, bias = ctx.saved_tensors
-        shape, eps, rms, _, from_output = ctx.settings
-        if torch.is_grad_enabled():
+        saved, weight, bias, *statistics = ctx.saved_tensors
+        shape, eps, rms, from_output = ctx.settings
+        if is_grad_enabled():
             if from_output:
                 raise RuntimeError(
                     "A fused norm with memory_efficient=True does not keep its input, which "
                     "create_graph=True needs. Pass memory_efficient=False."
                 )
-            return *_differentiable_gradients(dy, saved, shape, weight, bias, eps, rms), None
-        _, of_weight, of_bias, _ = ctx.needs_input_grad
-        flags = rms, from_output, of_weight or of_bias
-        arguments = dy, mean, invvar, saved, shape, weight, bias, eps, *flags
-        results = not is_compiling() and _fast.norm_backward(*arguments)
-        results = results or ops.norm_backward.default(*arguments)
-        return results[0], results[1] if of_weight else None, results[-1] if of_bias else None, None
+            return *_differentiable_gradients(dy, saved, shape, weight, bias, eps, rms), None, None
+        _, of_weight, of_bias, _, _ = ctx.needs_input_grad
+        mean, invvar = statistics[0], statistics[-1]
+        rest = saved, shape, weight, bias, eps, rms, from_output, of_weight or of_bias
+        if is_compiling() or not (grads := _fast.norm_backward(dy, mean, invvar, *rest)):
+            if len(statistics) == 1:
+                mean, invvar = (None, invvar) if rms else invvar.chunk(2)
+            grads = ops.norm_backward.default(dy, mean, invvar, *rest)
+        return grads[0], grads[1] if of_weight else None, grads[-1] if of_bias else None, None, None
 
 
-# Function.apply without its Python, which serves only torch.func.
+# A small norm waits for the host, where each frame of Python shows. The fast path leaves out those
+# that PyTorch puts before the two methods, which serve only torch.func and `vjp`.
 _apply_directly = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
+if not _fast.off:
+    FusedNorm._backward_cls.apply = FusedNorm.backward
 
 
 @compose(
@@ -222,8 +229,12 @@ def norm(
     memory_efficient: bool,
 ) -> Tensor:
     """Return y, in x's dtype unless one is given. Eager code may call this function itself."""
-    if is_differentiated(x, weight, bias):
-        apply = _apply_directly if _fast.is_direct((x, weight, bias)) else FusedNorm.apply
-        return apply(x, weight, bias, (tuple(shape), eps, rms, dtype, memory_efficient))
-    results = _fast.norm_forward(x, shape, weight, bias, eps, rms, dtype, False)
-    return (results or ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype))[0]
+    differentiated = is_differentiated(x, weight, bias)
+    results = _fast.norm_forward(
+        x, shape, weight, bias, eps, rms, dtype, 1 if differentiated else 0
+    )
+    apply = _apply_directly if results else FusedNorm.apply
+    results = results or ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype)
+    if not differentiated:
+        return results[0]
+    return apply(x, weight, bias, (tuple(shape), eps, rms, memory_efficient), results)

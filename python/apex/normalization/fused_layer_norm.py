@@ -84,7 +84,8 @@ def _normalize(
     """Run the kernel on a GPU. Elsewhere, and for a tracer or compiler, run plain PyTorch."""
     if not torch.jit.is_scripting():
         if input.is_cuda:
-            input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
+            if torch.is_autocast_enabled():
+                input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
             if _is_eager():
                 same = weight is None or weight.dtype is input.dtype
                 dtype = None if same else _output_dtype(input, weight, rms, mixed)
