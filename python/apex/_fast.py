@@ -11,6 +11,9 @@ is off. The base path, which knows only PyTorch's Python API, then makes the cal
                                of_gradients, the first list stands for its tensors' gradients
     gradients(params)          the parameters that have a gradient, and whether one of those is
                                fp64, if all are plain, floating and on one device
+    states(params, state, keys, position)
+                               each parameter's dict, a list of their values for each key, and the
+                               position in `state` at which the next group's call should start
     norm_forward, norm_backward
                                as the operators; the first also takes the most tensors that the
                                statistics may fill, and the second takes a tensor that holds both
@@ -192,6 +195,7 @@ except Exception as doubt:
 is_direct: Function = _found.get("is_direct", _decline)
 read_lists: Function = _found.get("read_lists", _decline)
 gradients: Function = _found.get("gradients", _decline)
+states: Function = _found.get("states", _decline)
 norm_forward: Function = _found.get("norm_forward", _decline)
 norm_backward: Function = _found.get("norm_backward", _decline)
 current_gpu: Function = _found.get("current_gpu") or torch.cuda.current_device

@@ -75,6 +75,7 @@ bool is_unwatched();
 PyObject* is_direct(PyObject* const* arguments);
 PyObject* read_lists(PyObject* const* arguments);
 PyObject* gradients(PyObject* const* arguments);
+PyObject* states(PyObject* const* arguments);
 PyObject* norm_forward(PyObject* const* arguments);
 PyObject* norm_backward(PyObject* const* arguments);
 

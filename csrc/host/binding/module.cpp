@@ -24,6 +24,7 @@ PyMethodDef methods[] = {
     {"is_direct", with_arguments<is_direct, 1>},
     {"read_lists", with_arguments<read_lists, 5>},
     {"gradients", with_arguments<gradients, 1>},
+    {"states", with_arguments<states, 4>},
     {"norm_forward", with_arguments<norm_forward, 8>},
     {"norm_backward", with_arguments<norm_backward, 11>},
 };

@@ -21,14 +21,16 @@ struct PyMethodDef {
   const char* documentation = nullptr;
 };
 
-extern PyObject PyFloat_Type, PyList_Type, PyLong_Type, PyTuple_Type;
+extern PyObject PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type, PyTuple_Type;
 extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
 
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 PyObject* Py_BuildValue(const char* format, ...);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
+PyObject* PyDict_GetItem(PyObject*, PyObject* key);
 PyObject* PyDict_GetItemString(PyObject*, const char*);
+int PyDict_Next(PyObject*, ptrdiff_t* position, PyObject** key, PyObject** value);
 PyObject* PyErr_Occurred();
 void PyEval_RestoreThread(void*);
 void* PyEval_SaveThread();

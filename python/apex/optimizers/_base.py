@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from operator import is_, itemgetter
 from typing import Any, Callable, Optional
 
 import torch
@@ -86,31 +85,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Take the fast path, for groups of plain tensors on one device whose state exists."""
         if is_compiling() or type(self.state) not in (dict, defaultdict):
             return None
-        work, owners, all_states, start = [], list(self.state), list(self.state.values()), 0
+        work, position = [], 0
         for index, group in enumerate(self.param_groups):
-            params, masters = group["params"], self._masters_of(index)
-            if not params:
+            if not group["params"]:
                 continue
-            if not (found := _fast.gradients(params)):
+            if not (found := _fast.gradients(group["params"])):
                 return None
-            if masters and len(found[0]) < len(params):
-                masters = [m for m, param in zip(masters, params) if param.grad is not None]
-            params, count = found[0], len(found[0])
-            # Hashing a tensor runs Python code, and the states are mostly in the parameters' order.
-            states = all_states[start : start + count]
-            if len(states) < count or not all(map(is_, params, owners[start : start + count])):
-                states = [self.state.get(param, {}) for param in params]
-            start += count
-            try:
-                lists: list[Any] = [list(map(itemgetter(key), states)) for key in self._state_keys]
-            except KeyError:
+            params = found[0]
+            if not (found := _fast.states(params, self.state, self._state_keys, position)):
                 return None
-            lists = [
-                _fast.GradientsOf(params),
-                params,
-                *lists,
-                *([] if masters is None else [masters]),
-            ]
+            states, columns, position = found
+            lists = [_fast.GradientsOf(params), params, *columns]
+            if (masters := self._masters_of(index)) is not None:
+                if len(masters) != len(params):
+                    masters = [m for m, p in zip(masters, group["params"]) if p.grad is not None]
+                lists.append(masters)
             work.append((group, split_by_kind(lists, self._kinds(params, states))))
         return work
 
