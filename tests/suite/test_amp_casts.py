@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
+from apex._compat import is_autocast_enabled
 from apex.amp import _casts
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.normalization.fused_layer_norm import fused_layer_norm_affine
@@ -175,7 +176,7 @@ def test_another_thread_has_the_casts_from_its_first_call_of_the_model(device):
 def test_a_forked_worker_has_no_casts():
     start("O1", network())
     if (child := os.fork()) == 0:
-        os._exit(int(torch.is_autocast_enabled("cpu")))
+        os._exit(int(is_autocast_enabled("cpu")))
     assert os.waitpid(child, 0)[1] == 0
     assert product_dtype() == F16
 
