@@ -12,6 +12,7 @@ import subprocess
 import pytest
 
 from apex_channel import __version__
+from patients import Patient, command_for
 from releases import copy_channel, cpu_channel, first_channel, gpu_channel, package_cache
 from stand_ins import add_pytorch_channels
 from toy import CPU, Toy, indexed
@@ -180,3 +181,16 @@ def test_an_update_from_the_first_release_leaves_pytorch_as_it_is(request, start
     others = {name: build for name, build in before.items() if "apex" not in name}
     assert {name: after.get(name) for name in others} == others
     assert user.trains()["versions"] == [__version__] * 2
+
+
+@pytest.mark.slow
+@each_client
+def test_the_doctors_update_from_the_first_release_leaves_pytorch_too(request, start, tmp_path):
+    user = start(first_channel)
+    before = user.create(PYTHON, "apex", channels=("apex-channel", "conda-forge"))
+    source, target = gpu_channel(request), user.mapped["apex-channel"]
+    Toy(tmp_path).run("promote", "--from", str(source), "--to", str(target))
+    patient = Patient.of(user.prefix, user.home, user.env)
+    report = patient.doctor(before=command_for(patient.driver_doctor(), "apex-outdated"))
+    assert report["healthy"] and report["apex"]["build"]["toolkit"] == "cpu"
+    assert user.packages()["pytorch"] == before["pytorch"]
