@@ -11,6 +11,7 @@ from apex._compat import torch_is_before
 _LACKS = [
     ((2, 2), r"not implemented for 'Half'|no fp16 autocast on the CPU|mixed dtype \(CPU\)"),
     ((2, 2), r"Unexpected floating ScalarType in at::autocast"),
+    ((2, 3), r"\"LayerNormKernelImpl\" not implemented for 'Half'"),
     # gloo has no bf16.
     ((2, 2), r"Invalid scalar type"),
     ((2, 3), r"'torch\.amp' has no attribute 'GradScaler'"),

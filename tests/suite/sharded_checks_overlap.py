@@ -26,7 +26,7 @@ COLLECTIVES = {
 def recorded(events):
     """Note the start of each asynchronous collective, and the wait for it."""
 
-    require_torch((2, 2), "gloo's reduce-scatter")
+    require_torch((2, 3), "gloo's reduce-scatter")
 
     def spy(kind, function):
         def start(*args, **kwargs):

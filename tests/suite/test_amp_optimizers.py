@@ -223,7 +223,7 @@ def test_scheduler_does_not_warn_when_the_first_step_is_skipped(name, before):
 
 
 def test_step_hooks_see_the_model_and_may_change_it():
-    require_torch((2, 2), "step hooks once anything has been compiled")
+    require_torch((2, 3), "step hooks once anything has been compiled")
 
     def after(*_):
         seen.append(model.a[0].item())

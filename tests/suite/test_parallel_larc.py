@@ -53,7 +53,7 @@ def test_a_rate_below_the_range_of_fp16(device, dtype):
 
 
 def test_closure_scheduler_hooks_and_copies(device):
-    require_torch((2, 2), "step hooks once anything has been compiled")
+    require_torch((2, 3), "step hooks once anything has been compiled")
     param = random(4, device=device).requires_grad_()
     optimizer = LARC(torch.optim.SGD([param], 0.5, momentum=0.9, weight_decay=0.1))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)

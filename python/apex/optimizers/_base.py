@@ -30,6 +30,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Attributes that a copy or a pickle keeps, besides those that torch keeps.
     _attributes: tuple[str, ...] = ("set_grad_none", "_dummy_overflow_buf")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = outside_old_graphs(cls.step)  # type: ignore[method-assign]
+
     def __init__(self, params: Iterable[Any], defaults: Group, set_grad_none: bool) -> None:
         super().__init__(params, defaults)
         self.set_grad_none = set_grad_none
@@ -60,7 +65,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _masters_of(self, group_index: int) -> list[Tensor | None] | None:
         return None
 
-    @outside_old_graphs
     def _gather(self) -> Work:
         """Return the batches of each group that has parameters, and create missing state."""
         if (work := self._gather_as_usual()) is not None:

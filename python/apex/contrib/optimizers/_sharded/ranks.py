@@ -33,8 +33,8 @@ class Ranks:
                 f"Rank {dist.get_rank()} is not in a process group that it was given. "
                 "Give each rank the groups that it belongs to."
             )
-        # The gloo of an old PyTorch has no reduce-scatter, and no all-gather into one tensor.
-        self._old_gloo = torch_is_before(2, 2) and "nccl" not in dist.get_backend(self.shards)
+        # The gloo of an old PyTorch cannot overlap a reduce-scatter, or a gather into one tensor.
+        self._old_gloo = torch_is_before(2, 3) and "nccl" not in dist.get_backend(self.shards)
         self._scatters = scatters and not self._old_gloo
         self.size = dist.get_world_size(self.everyone)
         self.shard_count = dist.get_world_size(self.shards)
