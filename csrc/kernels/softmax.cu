@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMostWalkers)
           for (int j = 0; j < run.kCount; ++j) {
             const bool hidden = row.mask && row.mask[column + j];
             shows |= !hidden;
-            scores[j] = hidden ? APEX_HIDDEN_SCORE : scores[j] * args.scale;
+            scores[j] = hidden ? -INFINITY : scores[j] * args.scale;
           }
           if (!writes) return exponentials.add(scores);
 #pragma unroll

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kForwardLanes)
   if (row.covers_loose) {
     loose = Run::one_at(x, row.offset + row.loose) * args.scale;
     shows = !row.mask || !row.mask[row.loose];
-    if (!shows) loose = APEX_HIDDEN_SCORE;
+    if (!shows) loose = -INFINITY;
   }
   if (row.mask && !aligned_mask) {
 #pragma unroll
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kForwardLanes)
       for (int j = 0; j < kCount; ++j) {
         const bool hidden = masks[p].words[j / 4] & 0xffu << j % 4 * 8;
         shows |= j < left && !hidden;
-        scores[p][j] = j >= left ? -INFINITY : hidden ? APEX_HIDDEN_SCORE : scores[p][j];
+        scores[p][j] = j >= left || hidden ? -INFINITY : scores[p][j];
       }
     }
 #pragma unroll

@@ -7,7 +7,6 @@ from typing import Any
 
 F32, F16, BF16, F64 = range(4)
 DENSE_MOST_ROWS = 2048
-HIDDEN_SCORE = -10000.0
 
 STRUCTS: dict[str, Any] = {}
 

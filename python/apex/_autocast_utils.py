@@ -36,3 +36,13 @@ def _cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:
     if not torch.is_autocast_enabled():
         return args
     return _cast(args, get_autocast_dtype("cuda"))
+
+
+def _casts_the_result(input: torch.Tensor) -> bool:
+    """Whether autocast's fp16 must wait until a norm or softmax has narrowed the range."""
+    return (
+        input.is_cuda
+        and input.dtype in (torch.float32, torch.bfloat16)
+        and torch.is_autocast_enabled()
+        and get_autocast_dtype("cuda") == torch.float16 != amp_dtypes.get("cuda")
+    )

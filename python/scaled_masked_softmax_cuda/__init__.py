@@ -11,7 +11,7 @@ __all__ = ["backward", "forward", "get_batch_per_block"]
 
 
 def forward(x: Tensor, mask: Tensor | None, scale: float | Tensor) -> Tensor:
-    """Where the mask is set the score is -10000. A row that it hides wholly gives zeros."""
+    """Where the mask is set the result is 0, even if that is a whole row."""
     return _ops.softmax_forward.default(x, mask, float(scale), False)
 
 

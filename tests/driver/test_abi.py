@@ -50,5 +50,5 @@ def test_the_entry_points_have_the_same_parameters():
 
 
 def test_the_constants_are_the_same():
-    for name in ("F32", "F16", "BF16", "F64", "DENSE_MOST_ROWS", "HIDDEN_SCORE"):
+    for name in ("F32", "F16", "BF16", "F64", "DENSE_MOST_ROWS"):
         assert float(re.search(rf"APEX_{name}[ =(]+([-\d.]+)", HEADERS)[1]) == ABI[name]

@@ -13,7 +13,11 @@ import scaled_softmax_cuda as plain
 import scaled_upper_triang_masked_softmax_cuda as causal
 from apex.transformer.enums import AttnMaskType
 from apex.transformer.functional import FusedScaleMaskSoftmax
-from apex.transformer.functional.fused_softmax import GenericFusedScaleMaskSoftmax
+from apex.transformer.functional.fused_softmax import (
+    GenericFusedScaleMaskSoftmax,
+    scaled_masked_softmax,
+    scaled_upper_triang_masked_softmax,
+)
 
 from .support import (
     DTYPES,
@@ -39,14 +43,12 @@ def hide(*shape, on):
 
 
 def reference(x, mask, scale, is_causal=False):
-    scores = exact(x) * scale
-    if mask is not None:
-        scores = torch.where(mask.cpu().bool(), -10000.0, scores)
+    hidden = torch.zeros(x.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
     if is_causal:
-        scores = scores + torch.full(scores.shape[-2:], -torch.inf).triu(1)
+        hidden = hidden | torch.ones(x.shape[-2:], dtype=torch.bool).triu(1)
+    scores = torch.where(hidden, -torch.inf, exact(x) * scale)
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    y = weights / weights.sum(-1, keepdim=True)
-    return y if mask is None else y * ~mask.cpu().bool().all(-1, keepdim=True)
+    return torch.where(hidden, 0, weights / weights.sum(-1, keepdim=True))
 
 
 def check(module, x, *mask, scale=0.7, layout="contiguous"):
@@ -119,6 +121,37 @@ def test_extreme_scores(device, keys):
     assert_close(plain.forward(x, 1.0), reference(x, None, 1.0))
 
 
+@pytest.mark.parametrize("keys", [8, 9, 229, 20000])
+def test_a_hidden_key_gets_nothing_however_low_the_others_score(device, keys):
+    x, mask = random((1, 1, 3, keys), device=device) - 20000, hide(1, 1, 3, keys, on=device)
+    y = masked.forward(x, mask, 1.0)
+    assert not y[mask].any()
+    assert_close(y, reference(x, mask, 1.0))
+
+
+@each_dtype
+@pytest.mark.parametrize("keys", [1, 8, 45, 229, 520])
+def test_a_causal_softmax_obeys_a_mask_too(device, dtype, keys):
+    x, dy = random((2, 2, 2, keys, keys), dtype, device)
+    for queries in (1, keys):
+        mask = hide(2, 1, queries, keys, on=device)
+        y = scaled_upper_triang_masked_softmax(x.requires_grad_(), mask, 0.7)
+        assert_close(y, reference(x, mask, 0.7, True), arithmetic_of(dtype))
+        terms = exact(dy) * exact(y)
+        slope = 0.7 * (terms - exact(y) * terms.sum(-1, keepdim=True))
+        (dx,) = torch.autograd.grad(y, x, dy)
+        assert_close(dx, slope, arithmetic_of(dtype), terms.abs().max().item())
+
+
+@pytest.mark.gpu
+def test_fp16_autocast_takes_scores_past_its_range():
+    x = random((1, 1, 3, 8), device="cuda") + 7e4
+    with torch.autocast("cuda", torch.float16):
+        y = scaled_masked_softmax(x, None, 1.0)
+    assert y.dtype == torch.float16
+    assert_close(y, reference(x, None, 1.0))
+
+
 @pytest.mark.parametrize("keys", [8, 9, 229])
 def test_nothing_past_the_diagonal_matters(device, keys):
     x, dy = random((2, 3, keys, keys), device=device)
@@ -161,7 +194,8 @@ def layer(kind, fused=True):
 def test_the_layer_with_a_clients_own_enum(device, kind, fused):
     theirs = enum.Enum("AttnMaskType", "padding causal")
     x = random((2, 2, 16, 16), torch.bfloat16, device).requires_grad_()
-    mask = hide(2, 1, 16, 16, on=device) if kind == "padding" else None
+    mask = hide(2, 1, 16, 16, on=device)
+    mask[..., 0] = False  # The plain path leaves a wholly hidden row to mask_func.
     softmax = layer(theirs[kind], fused)
     assert softmax.is_kernel_available(mask, *x.shape) == fused
     y, dy = softmax(x, mask), torch.randn_like(x)

@@ -14,9 +14,7 @@ typedef struct {
   int64_t heads, queries, mask_strides[3];
 } ApexSoftmax;
 
-/* What a hidden position scores. */
-#define APEX_HIDDEN_SCORE (-10000.0f)
-
+/* A hidden position gives 0, even if its whole row is hidden. */
 APEX_API int32_t apex_softmax_forward(ApexQueue queue, const ApexSoftmax* softmax, ApexArray x,
                                       ApexArray y);
 

@@ -1,4 +1,4 @@
-"""The scaled softmax over the last axis: plain, masked or causal."""
+"""The scaled softmax over the last axis: plain, masked, causal, or both."""
 
 from __future__ import annotations
 
@@ -25,9 +25,7 @@ def _checked(name: str, x: Tensor, causal: bool) -> Operands:
     return operands
 
 
-def _check_mask(operands: Operands, x: Tensor, mask: Tensor, causal: bool) -> None:
-    if causal:
-        raise RuntimeError("causal softmax: it takes no mask. Merge the two into one mask.")
+def _check_mask(operands: Operands, x: Tensor, mask: Tensor) -> None:
     operands.present("the mask", mask)
     if mask.dtype not in (torch.bool, torch.uint8):
         raise operands.error(
@@ -44,28 +42,31 @@ def _check_mask(operands: Operands, x: Tensor, mask: Tensor, causal: bool) -> No
         )
 
 
-def _in_torch(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+def in_torch(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """The formula, in the arithmetic's dtype. Exporters can trace it."""
     scores = x.to(arithmetic_of(x.dtype)) * scale
+    hidden = None if mask is None else mask.bool()
     if causal:
-        hidden = x.new_ones(x.shape[-2:], dtype=torch.bool).triu_(1)
-        return scores.masked_fill_(hidden, -math.inf).softmax(-1).masked_fill_(hidden, 0)
-    if mask is None:
+        steps = torch.arange(x.shape[-1], device=x.device)
+        later = steps > steps[:, None]
+        hidden = later if hidden is None else hidden | later
+    if hidden is None:
         return scores.softmax(-1)
-    hidden = mask.bool()
-    scores.masked_fill_(hidden, _abi.HIDDEN_SCORE)
-    return scores.softmax(-1).masked_fill_(hidden.all(-1, True), 0)
+    # A wholly hidden row gets finite scores, so that no NaN reaches a gradient.
+    scores = scores.masked_fill(hidden, -math.inf).masked_fill(hidden.all(-1, True), 0)
+    return scores.softmax(-1).masked_fill(hidden, 0)
 
 
 @define("(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor")
 def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     operands = _checked("the input", x, causal)
     if mask is not None:
-        _check_mask(operands, x, mask, causal)
+        _check_mask(operands, x, mask)
     y = x.new_empty(x.shape)
     if not has_work(x):
         return y
     if not in_kernel(x):
-        return y.copy_(_in_torch(x, mask, scale, causal))
+        return y.copy_(in_torch(x, mask, scale, causal))
 
     call = Call(x.device)
     settings = _abi.Softmax(x.numel() // x.shape[-1], x.shape[-1], scale, causal)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 import scaled_masked_softmax_cuda
-from apex._autocast_utils import _cast_if_autocast_enabled
+from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
 from apex._exporting import is_exporting
 from apex._ops import ops
+from apex._ops.softmax import in_torch
 from apex.transformer.enums import AttnMaskType
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
@@ -34,22 +35,17 @@ class _Softmax(torch.autograd.Function):
 
 
 def _softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    (x,) = _cast_if_autocast_enabled(x)
-    if not is_exporting():
-        return _Softmax.apply(x, mask, float(scale), causal)
-    scores = x.to(torch.promote_types(x.dtype, torch.float32)) * scale
-    if causal:
-        steps = torch.arange(x.shape[-1], device=x.device)
-        scores = scores.masked_fill(steps > steps[:, None], -torch.inf)
-    if mask is None:
-        return scores.softmax(-1).to(x.dtype)
-    hidden = mask.bool()
-    y = scores.masked_fill(hidden, -10000).softmax(-1)
-    return y.masked_fill(hidden.all(-1, keepdim=True), 0).to(x.dtype)
+    to_fp16 = _casts_the_result(x)
+    (x,) = (x,) if to_fp16 else _cast_if_autocast_enabled(x)
+    if is_exporting():
+        y = in_torch(x, mask, scale, causal).to(x.dtype)
+    else:
+        y = _Softmax.apply(x, mask, float(scale), causal)
+    return y.half() if to_fp16 else y
 
 
 def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Where the mask is set the score is -10000. A row that it hides wholly gives zeros."""
+    """Where the mask is set the result is 0, even if that is a whole row."""
     return _softmax(inputs, mask, scale, False)
 
 
@@ -57,14 +53,14 @@ generic_scaled_masked_softmax = scaled_masked_softmax
 
 
 def scaled_upper_triang_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Query i sees the keys 0 to i. The mask is ignored."""
-    return _softmax(inputs, None, scale, True)
+    """Query i sees the keys 0 to i, less those that the mask hides."""
+    return _softmax(inputs, mask, scale, True)
 
 
 class FusedScaleMaskSoftmax(nn.Module):
     """Runs the kernel for a 16-bit model that asks for fusion, and otherwise plain PyTorch.
 
-    Only the plain path calls `mask_func(scores, mask)`. The causal kernel ignores the mask.
+    Only the plain path calls `mask_func(scores, mask)`. A causal layer hides later keys besides.
     """
 
     def __init__(
@@ -113,7 +109,7 @@ class FusedScaleMaskSoftmax(nn.Module):
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         scale = 1.0 if self.scale is None else self.scale
-        return _softmax(input, None if self._causal else mask, scale, self._causal)
+        return _softmax(input, mask, scale, self._causal)
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         widens = self.input_in_float16 and self.softmax_in_fp32
@@ -122,7 +118,7 @@ class FusedScaleMaskSoftmax(nn.Module):
             scores = scores * self.scale
         if mask is not None:
             scores = self.mask_func(scores, mask)
-        elif self._causal:
+        if self._causal:
             # The queries are the last of the keys, as when decoding with a cache.
             queries, keys = scores.shape[-2:]
             later = scores.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
