@@ -241,7 +241,23 @@ def test_autocast_gives_its_dtype(make, dtype):
     with torch.autocast("cuda", dtype=dtype):
         y, compiled = module(x), torch.compile(module, backend="aot_eager", fullgraph=True)(x)
         assert api.fused_rms_norm(x, SHAPE).dtype == dtype
-    assert torch.equal(y, copy.deepcopy(module).to(dtype)(x.to(dtype)))
+    narrowed = copy.deepcopy(module).to(dtype)(x.to(dtype))
+    assert torch.equal(y, module(x).half() if dtype == torch.float16 else narrowed)
     torch.testing.assert_close(compiled, y, rtol=2 * torch.finfo(dtype).eps, atol=1e-3)
     y.sum().backward()
     assert (y.dtype, x.grad.dtype, module.weight.grad.dtype) == (dtype, F32, F32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("rms", [False, True])
+def test_fp16_autocast_takes_an_input_past_its_range(dtype, rms):
+    x = (7e4 * random((3, 8), device="cuda")).to(dtype).requires_grad_()
+    module = (FusedRMSNorm if rms else FusedLayerNorm)(8).cuda()
+    function = api.fused_rms_norm if rms else api.fused_layer_norm
+    with torch.autocast("cuda", torch.float16):
+        results = module(x), function(x, 8, module.eps)
+    for y in results:
+        assert y.dtype == torch.float16
+        assert_close(y, reference.norm(exact(x), 1, None, None, module.eps, rms))
+        assert torch.autograd.grad(y, x, torch.randn_like(y))[0].isfinite().all()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from apex._autocast_utils import _cast_if_autocast_enabled
+from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
 from apex._ops import operator
 
 _norm = operator("norm")
@@ -22,8 +22,10 @@ def _apply(
     rms: bool = False,
     mixed: bool = False,
 ) -> Tensor:
-    input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
     shape = (shape,) if isinstance(shape, int) else shape
+    if _casts_the_result(input):
+        return _norm(input.float(), shape, weight, bias, eps, rms, None, memory_efficient).half()
+    input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
     dtype = weight.dtype if mixed and weight is not None else None
     return _norm(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
 

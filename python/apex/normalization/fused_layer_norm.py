@@ -7,7 +7,7 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor, nn
 
-from apex._autocast_utils import _cast_if_autocast_enabled
+from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
 from apex._compat import is_compiling
 from apex._ops.norm import norm as _norm
 from apex.normalization._autograd import (
@@ -85,6 +85,10 @@ def _normalize(
     if not torch.jit.is_scripting():
         if input.is_cuda:
             if torch.is_autocast_enabled():
+                if _casts_the_result(input):
+                    settings = eps, memory_efficient, rms, mixed
+                    with torch.autocast("cuda", enabled=False):
+                        return _normalize(input.float(), shape, weight, bias, *settings).half()
                 input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
             if _is_eager():
                 same = weight is None or weight.dtype is input.dtype
