@@ -24,7 +24,9 @@ APEX_DEVICE int64_t position_of(const ApexRope& rope, int64_t token) {
     const int64_t middle = (low + high) / 2;
     (rope.starts[middle] <= token ? low : high) = middle;
   }
-  return token - rope.starts[low];
+  const int64_t position = token - rope.starts[low];
+  const bool is_padding = low == rope.sequences - 1;
+  return is_padding && position >= rope.table_rows ? rope.table_rows - 1 : position;
 }
 
 // The runs that one head gives to threads: one for each pair, then those that are copied.

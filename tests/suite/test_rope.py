@@ -97,6 +97,15 @@ def test_packed_sequences_in_a_slice_of_qkv(device, dtype):
     assert beyond.isnan().flatten(1).any(1).nonzero().tolist() == [[9]]
 
 
+def test_padding_after_the_packed_sequences_stays_finite(device):
+    x, angles = random((16, 3, 32), device=device), random((4, 1, 1, 32), device=device)
+    offsets = torch.tensor([0, 4, 7], dtype=torch.int32, device=device)
+    for turn_packed in (extension.forward_thd, extension.backward_thd):
+        y = turn_packed(x, offsets, angles)
+        assert y.isfinite().all()
+        assert torch.equal(y[:7], turn_packed(x[:7], offsets, angles))
+
+
 @each_dtype
 def test_images(device, dtype):
     x = random((2, 12, 3, 32), dtype, device)

@@ -17,7 +17,7 @@ typedef struct {
   ApexArray sines; /* optional, like table */
   int64_t table_rows;
   /* Optional: [sequences], where along the first axis the position restarts at 0. A position that
-   * the table lacks gives NaN. */
+   * the table lacks gives NaN, except in the padding from the last start on. */
   const int32_t* starts;
   int64_t sequences;
   int32_t transposed; /* applies the transpose of the map, as a backward does */

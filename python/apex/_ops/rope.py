@@ -64,7 +64,8 @@ def _rows(table: Tensor, starts: Tensor | None, x: Tensor) -> Tensor:
     positions = tokens - starts.index_select(0, sequences)
     known = positions.clamp(0, len(table) - 1)
     rows = table.index_select(0, known).to(arithmetic_of(x.dtype))
-    return rows.masked_fill_((known != positions).view(-1, 1, 1, 1), math.nan)
+    lacking = (known != positions) & (tokens < starts[-1])
+    return rows.masked_fill_(lacking.view(-1, 1, 1, 1), math.nan)
 
 
 def _in_torch(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool, y: Tensor) -> None:

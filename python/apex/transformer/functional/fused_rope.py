@@ -48,7 +48,9 @@ def _rotate(
         return _Rotate.apply(x, table, sines, offsets, blocks, batch_first)
     positions = torch.arange(x.shape[0], device=x.device)
     if offsets is not None:
+        is_padding = positions >= offsets[-1]
         positions = positions - (offsets * (offsets <= positions[:, None])).amax(1)
+        positions = torch.where(is_padding, positions.clamp(max=table.shape[0] - 1), positions)
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = table.detach()[positions].to(wide)
     cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, sines.detach()[positions])
