@@ -212,6 +212,29 @@ def test_backward_from_the_output_survives_a_zero_weight(device, rms):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("parameter_dtype", [torch.float32, torch.bfloat16])
+def test_a_zero_weight_beside_a_bias_of_any_dtype_gives_finite_gradients(
+    device, dtype, parameter_dtype
+):
+    x, dy = random((2, 4, 64), dtype, device)
+    parameters = new_parameters(64, parameter_dtype, device, False)
+    parameters[0][5:7] = torch.tensor([0, 1e-30])
+    _, _, gradients = run(x, (64,), parameters, dy, False, memory_efficient=True)
+    assert all(gradient.abs().max() < 1e5 for gradient in gradients)
+
+
+@each_norm
+def test_backward_from_the_output_takes_a_weight_below_eps_as_it_is(device, rms):
+    x, dy = random((2, 16, 64), device=device)
+    parameters = [1e-7 * each for each in new_parameters(64, x.dtype, device, rms)]
+    parameters[0].abs_().add_(1e-7)
+    _, _, gradients = run(x, (64,), parameters, dy, rms, memory_efficient=True)
+    weight, bias = (*parameters, None)[:2]
+    expected = reference.norm_with_gradients(x, 1, weight, bias, EPS, rms, dy)[1]
+    assert_close(gradients[1], expected[1])
+
+
 @pytest.mark.parametrize("width", [65, 1024, 1001, 50000, 70000])
 def test_a_large_mean_does_not_swamp_the_variance(device, width):
     x = random((3, width), device=device) + 10_000

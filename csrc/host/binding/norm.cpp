@@ -196,6 +196,8 @@ PyObject* norm_backward(PyObject* const* arguments) {
     return declined();
   }
   arrays.saved = pass.x.array;
+  // As in apex/_ops/norm.py.
+  if (!norm.bias.data || norm.bias.dtype == arrays.saved.dtype) norm.eps = 0;
   Owned results(PyList_New(0));
   const auto allocate_for = [&](ApexArray parameter, ApexArray& gradient) {
     return !parameter.data || !parameters ||

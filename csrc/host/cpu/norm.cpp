@@ -130,7 +130,7 @@ void backward(const Threads& threads, const ApexNorm& norm, const ApexNormGradie
   const RowNorm<A> rows{norm};
   const int64_t cols = norm.cols;
   std::vector<A> undo(arrays.from_output ? cols : 0, 1);
-  // A weight near zero is raised to eps, so the result stays finite.
+  // A weight near zero is raised, so the result stays finite.
   const A least = std::max<double>(norm.eps, FLT_MIN);
   for (size_t i = 0; norm.weight.data && i < undo.size(); ++i) {
     undo[i] = 1 / std::copysign(std::max(std::abs(rows.weight[i]), least), rows.weight[i]);

@@ -10,7 +10,7 @@ typedef struct {
   ApexArray bias;     /* [cols], optional */
   void* mean;         /* [rows]; null for RMSNorm, and unused in a backward from the output */
   void* invvar;       /* [rows]; if null, a forward writes no statistics */
-  double eps;
+  double eps;         /* in a backward from the output, the least that a weight counts as */
   int32_t rms;
 } ApexNorm;
 

@@ -133,10 +133,12 @@ def norm_backward(
         # An fp64 input may have left only its statistics behind, beside a narrower output.
         arithmetic = _arithmetic(saved, weight, bias, invvar, dy)
         call = _Pass(saved.device, arithmetic)
+        # A tiny weight would magnify what an output of another dtype has lost of the bias.
+        least_weight = 0 if bias is None or bias.dtype is saved.dtype else eps
         settings = _abi.Norm(
             *(rows, math.prod(shape), call.input(weight), call.input(bias)),
             call.address(dense(mean, arithmetic) if has_mean else None),
-            *(call.address(dense(invvar, arithmetic)), eps, rms),
+            *(call.address(dense(invvar, arithmetic)), least_weight, rms),
         )
         arrays = call.input(dy), call.input(saved), *map(call.output, gradients)
         call.run("apex_norm_backward", settings, _abi.NormGradients(*arrays, from_output))
