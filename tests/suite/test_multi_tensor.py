@@ -173,6 +173,19 @@ def test_parameters_are_written_in_place(device, layout):
     assert param.is_leaf
 
 
+def test_a_moving_average_runs_over_a_state_dict_with_a_counter(device):
+    average, model = (torch.nn.BatchNorm1d(3).to(device) for _ in range(2))
+    for _ in range(7):
+        model(random((4, 3), device=device))
+    scale(new_flag(device), [model.num_batches_tracked], [average.num_batches_tracked], 1)
+    old, new = (list(each.state_dict().values()) for each in (average, model))
+    expected = [0.999 * exact(a) + 0.001 * exact(b) for a, b in zip(old, new)]
+    amp_C.multi_tensor_axpby(1, new_flag(device), [old, new, old], 0.999, 0.001, -1)
+    for actual, value in zip(old[:-1], expected):
+        assert_close(actual, value)
+    assert average.num_batches_tracked.item() == 7
+
+
 def test_l2norm_is_the_same_every_time(device):
     tensors = [random(300_000, device=device) for _ in range(3)]
     assert len({l2norm(new_flag(device), tensors)[0].item() for _ in range(5)}) == 1
@@ -183,7 +196,7 @@ def test_l2norm_is_the_same_every_time(device):
     [
         (lambda x: [], "list 1 has 1 tensors, but list 0 has 2"),
         (lambda x: [x[:3]], r"tensor 1 has shape \[3\] in list 1"),
-        (lambda x: [x.int()], "tensor 1 of list 1 is torch.int32"),
+        (lambda x: [x.cfloat()], "tensor 1 of list 1 is torch.complex64"),
         (lambda x: [x.to_sparse()], "sparse"),
         (lambda x: [x.to("meta")], "is on meta"),
         (lambda x: [x[:1].expand(4)], "share one address"),

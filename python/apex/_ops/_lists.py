@@ -12,7 +12,13 @@ from torch import Tensor
 from apex import _abi, _fast
 from apex._fast import DTYPES, GradientsOf
 from apex._ops._call import Call
-from apex._ops._tensors import check_supported, check_writable, described, fills_its_memory
+from apex._ops._tensors import (
+    INTEGRAL,
+    check_supported,
+    check_writable,
+    described,
+    fills_its_memory,
+)
 
 Tensors = Sequence[Tensor]
 _CPU = torch.device("cpu")
@@ -34,9 +40,14 @@ class Lists(Call):
     and `write_back` returns what it wrote.
     """
 
-    def __init__(self, op: str, access: str, *lists: Tensors, beside: Any = None) -> None:
-        """`access` has "w" for each list that is written. Empty lists are on `beside`'s device."""
-        self.op, self._access = op, access
+    def __init__(
+        self, op: str, access: str, *lists: Tensors, beside: Any = None, integers: bool = False
+    ) -> None:
+        """`access` has "w" for each list that is written. Empty lists are on `beside`'s device.
+
+        With `integers`, such tensors go through fp64 copies, and are rounded on the way back.
+        """
+        self.op, self._access, self._integers = op, access, integers
         # Another thread may change a list while a kernel runs, so its tensors are held. Gradients
         # that a GPU only reads need not be: their memory stays with PyTorch's allocator.
         head = lists[0]
@@ -108,7 +119,7 @@ class Lists(Call):
     def write_back(self) -> None:
         for original, copy in self._written:
             # Past the version counter, as the kernels' own writes are.
-            original.data.copy_(copy)
+            original.data.copy_(copy if original.is_floating_point() else copy.round_())
 
     def _fits(self, tensor: Any, dtype: torch.dtype, count: int) -> bool:
         return (
@@ -145,7 +156,7 @@ class Lists(Call):
                     f"on {tensor.device}, but the first is on {self.device}. "
                     "Make one call for each device."
                 )
-            elif tensor.dtype not in DTYPES:
+            elif tensor.dtype not in DTYPES and not (self._integers and tensor.dtype in INTEGRAL):
                 problem = f"{tensor.dtype}. Use float32, float16, bfloat16 or float64."
             elif tensor.numel() == first.numel():
                 return
@@ -163,12 +174,13 @@ class Lists(Call):
         else:
             axes = zip(model.shape, model.stride(), tensor.stride())
             ready = all(size == 1 or wanted == stride for size, wanted, stride in axes)
-        if ready and not tensor.is_neg():
+        dtype = tensor.dtype if tensor.is_floating_point() else torch.float64
+        if ready and not tensor.is_neg() and tensor.dtype is dtype:
             return tensor
         if model is None:
-            copy = tensor.clone(memory_format=torch.contiguous_format)
+            copy = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
         else:
-            copy = torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
+            copy = torch.empty_like(model, dtype=dtype).copy_(tensor)
         self._kept.append(copy)
         if written:
             check_writable(self.op, tensor)

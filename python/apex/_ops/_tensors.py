@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex._fast import DTYPES
 
-_INTEGRAL = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+INTEGRAL = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 
 
 class Operands:
@@ -41,7 +41,7 @@ class Operands:
 
     def integral(self, name: str, tensor: Any, shape: Sequence[int] | None = None) -> None:
         self.present(name, tensor)
-        if tensor.dtype not in _INTEGRAL:
+        if tensor.dtype not in INTEGRAL:
             raise self.error(f"{name} is {tensor.dtype}. Use int64 or int32.")
         if shape is not None:
             self.shaped(name, tensor, shape)

@@ -19,7 +19,7 @@ from apex._ops._registry import define
 def scale(
     flag: Tensor, sources: Tensors, targets: Tensors, scale: float, device_scale: Tensor | None
 ) -> None:
-    lists = Lists("multi_tensor_scale", "rw", sources, targets, beside=flag)
+    lists = Lists("multi_tensor_scale", "rw", sources, targets, beside=flag, integers=True)
     factor = lists.number("scale", scale, device_scale)
     lists.apply("apex_scale", _abi.Scale(scale, factor.on_device, lists.flag(flag)))
 
@@ -44,7 +44,7 @@ def axpby(
             f"multi_tensor_axpby: arg_to_check is {checked}. "
             "Use 0 to check x, 1 for y, or -1 for both."
         )
-    lists = Lists("multi_tensor_axpby", "rrw", x, y, targets, beside=flag)
+    lists = Lists("multi_tensor_axpby", "rrw", x, y, targets, beside=flag, integers=True)
     factors = lists.number("a", a, device_a), lists.number("b", b, device_b)
     lists.apply("apex_axpby", _abi.Axpby(*factors, checked != 1, checked != 0, lists.flag(flag)))
 
