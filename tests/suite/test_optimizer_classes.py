@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import apex
 from apex.optimizers import (
     FusedAdagrad,
     FusedAdam,
@@ -199,3 +200,17 @@ def test_amsgrad_is_refused(make):
 def test_novograd_refuses_another_norm():
     with pytest.raises(RuntimeError, match="norm_type is 1"):
         FusedNovoGrad([unit("cpu")], norm_type=1).step()
+
+
+@pytest.mark.parametrize(
+    "name", ["FusedLAMB", "FusedMixedPrecisionLamb", "FusedLARS", "FusedNovoGrad", "LARC"]
+)
+def test_a_layerwise_optimizer_refuses_fsdps_flat_parameter(name):
+    from torch.distributed.fsdp import FlatParameter
+
+    flat = FlatParameter(torch.ones(4))
+    with pytest.raises(ValueError, match=f"{name} needs the norm of each layer"):
+        if name == "LARC":
+            apex.parallel.LARC(apex.optimizers.FusedSGD([flat], lr=0.1))
+        else:
+            getattr(apex.optimizers, name)([flat], lr=0.1)

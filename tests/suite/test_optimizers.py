@@ -130,6 +130,17 @@ def test_resumes_as_if_never_stopped(device, make, dtype):
 
 
 @each_optimizer
+@pytest.mark.parametrize("name", ["lr", "weight_decay"])
+def test_a_negative_setting_is_refused(make, name):
+    with pytest.raises(ValueError, match=f"{name} is -1. It must not be negative"):
+        make([unit("cpu", 2)], **{name: -1})
+    optimizer = make([unit("cpu", 2)])
+    with pytest.raises(ValueError, match=f"{name} is nan"):
+        optimizer.add_param_group({"params": [unit("cpu", 2)], name: float("nan")})
+    assert len(optimizer.param_groups) == 1
+
+
+@each_optimizer
 def test_a_checkpoint_that_does_not_fit_changes_nothing(device, make):
     optimizer, other = make([unit(device, 2)]), make([unit(device, 3)], lr=9)
     other.step()

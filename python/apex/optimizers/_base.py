@@ -13,6 +13,7 @@ from apex import _fast
 from apex._compat import is_compiling, outside_old_graphs
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers._batches import Batch, split, split_by_kind
+from apex.optimizers._settings import check_settings, check_whole_tensors
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -27,6 +28,8 @@ _FOREIGN_SETTINGS = ("amsgrad", "maximize", "lr_decay")
 class FusedOptimizer(torch.optim.Optimizer):
     # The tensors that each parameter has in `state`. They start as zeros.
     _state_keys: tuple[str, ...] = ()
+    # Whether a parameter's step depends on its norm, or its gradient's.
+    _is_layerwise = False
     # Attributes that a copy or a pickle keeps, besides those that torch keeps.
     _attributes: tuple[str, ...] = ("set_grad_none", "_dummy_overflow_buf")
 
@@ -41,6 +44,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Subclasses pass this as the flag of `amp_C` functions.
         devices = (p.device for p in self._parameters_in_order() if not p.is_meta)
         self._dummy_overflow_buf = new_flag(next(devices, "cpu"))
+
+    def add_param_group(self, param_group: Group) -> None:
+        check_settings(self.defaults, param_group)
+        super().add_param_group(param_group)
+        if self._is_layerwise:
+            # It stays out of the optimizer unless it passes.
+            group = self.param_groups.pop()
+            check_whole_tensors(type(self).__name__, group["params"])
+            self.param_groups.append(group)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -18,6 +18,7 @@ class FusedLAMB(FusedOptimizer):
     step overwrites each gradient with its direction.
     """
 
+    _is_layerwise = True
     _state_keys = ("exp_avg", "exp_avg_sq")
     _attributes = (*FusedOptimizer._attributes, "adam_w_mode", "use_nvlamb")
 

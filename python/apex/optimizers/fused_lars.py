@@ -19,6 +19,8 @@ class FusedLARS(_MomentumOptimizer):
     `wd_after_momentum` and `materialize_master_grads` have no effect.
     """
 
+    _is_layerwise = True
+
     multi_tensor_l2norm = staticmethod(scaling.multi_tensor_l2norm)
     multi_tensor_lars = staticmethod(one_state.multi_tensor_lars)
 

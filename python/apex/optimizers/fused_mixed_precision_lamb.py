@@ -22,6 +22,7 @@ class FusedMixedPrecisionLamb(MixedPrecisionOptimizer):
     gradients have no finite norm is skipped, and not counted.
     """
 
+    _is_layerwise = True
     _state_keys = ("exp_avg", "exp_avg_sq")
     _attributes = (
         *MixedPrecisionOptimizer._attributes,

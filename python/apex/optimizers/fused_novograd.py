@@ -23,6 +23,7 @@ class FusedNovoGrad(FusedOptimizer):
     parameters that have state, in two vectors: those of 16 bits, then the others.
     """
 
+    _is_layerwise = True
     _state_keys = ("exp_avg",)
     _attributes = (*FusedOptimizer._attributes, "moment_mode")
 

@@ -24,9 +24,6 @@ class _MomentumOptimizer(FusedOptimizer):
         materialize_master_grads: bool,
         set_grad_none: bool,
     ) -> None:
-        for name in ("lr", "momentum", "weight_decay"):
-            if defaults[name] is not required and defaults[name] < 0:
-                raise ValueError(f"{name} is {defaults[name]}. It must not be negative.")
         if defaults["nesterov"] and (defaults["momentum"] == 0 or defaults["dampening"] != 0):
             raise ValueError("nesterov=True needs a momentum above 0, and a dampening of 0.")
         self.wd_after_momentum = wd_after_momentum

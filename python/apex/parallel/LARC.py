@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apex._ops import operator
 from apex._optimizer_wrapper import Group, OptimizerWrapper
+from apex.optimizers._settings import check_whole_tensors
 
 _l2norm = operator("l2norm")
 
@@ -35,6 +36,8 @@ class LARC(OptimizerWrapper):
                 f"but was given {trust_coefficient} and {eps}."
             )
         super().__init__(optimizer)
+        for group in self.param_groups:
+            check_whole_tensors("LARC", group["params"])
         self.trust_coefficient = trust_coefficient
         self.clip = clip
         self.eps = eps

@@ -15,6 +15,7 @@ from apex.contrib.optimizers._sharded.layout import Dtypes, Layout, Slot
 from apex.contrib.optimizers._sharded.reducer import Reducer
 from apex.contrib.optimizers._sharded.tensors import FLOATS, scalar
 from apex.optimizers._base import Closure, Group, evaluate
+from apex.optimizers._settings import check_settings
 from apex.parallel._groups import ranks_agree
 
 
@@ -97,6 +98,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, and give its parameters the first rank's values. A collective."""
+        check_settings(self.defaults, param_group)
         self.param_sync()
         super().add_param_group(param_group)
         # It stays out of the optimizer unless it passes.
