@@ -92,6 +92,29 @@ def check_unsharded_checkpoints_load(device, rank, size):
         expected.assert_matches(params)
 
 
+def check_nvidias_checkpoints_resume_at_their_step(device, rank, size):
+    for mark in ({}, {"format": 2}):
+        params = new_params(device)
+        expected = Reference(params)
+        first = adam(groups_of(params), process_group=pair())
+        train(first, params, range(2), pair())
+        saved = first.state_dict()
+        groups = [
+            {k: v for k, v in group.items() if k != "step"} for group in saved["param_groups"]
+        ]
+        optimizer = adam(groups_of(params), process_group=pair())
+        optimizer.load_state_dict({"state": saved["state"], "param_groups": groups, **mark})
+        assert [int(group["step"]) for group in optimizer.param_groups] == [2, 2]
+        for step in range(2):
+            expected.adam(gradients(step))
+        expected.assert_matches(params)
+
+
+def check_a_negative_setting_is_refused(device, rank, size):
+    with pytest.raises(ValueError, match="lr is -1"):
+        adam(new_params(device), lr=-1)
+
+
 def check_masters_follow_a_loaded_model(device, rank, size):
     params = new_params(device, torch.bfloat16)
     optimizer = adam(params, process_group=pair())

@@ -14,6 +14,7 @@ from apex.contrib.optimizers._sharded.tensors import copy_all
 from apex.optimizers._base import Group, State
 
 FORMAT, VERSION = "apex.sharded", 1
+_NVIDIAS_FORMAT = 2
 Checkpoint = dict[str, Any]
 
 
@@ -65,7 +66,9 @@ class Loaded:
         param_at: dict[Any, Tensor] = {}
         for saved, own in zip(checkpoint["param_groups"], groups):
             states = [checkpoint["state"].get(index) for index in saved["params"]]
-            self.groups.append({**defaults, **saved, "step": _step_of(saved, states)})
+            # NVIDIA's Apex keeps one count for all groups, beside the parameters' state.
+            counted = {"step": checkpoint["state"].get("step", 0), **saved}
+            self.groups.append({**defaults, **saved, "step": _step_of(counted, states)})
             for name in ("amsgrad", "maximize"):
                 if saved.get(name):
                     raise ValueError(
@@ -98,18 +101,18 @@ class Loaded:
 
 def _check_format(checkpoint: Checkpoint) -> None:
     found = checkpoint.get("format"), checkpoint.get("version")
-    if found not in ((FORMAT, VERSION), (None, None)) or not (
+    if found not in ((FORMAT, VERSION), (_NVIDIAS_FORMAT, None), (None, None)) or not (
         "state" in checkpoint and "param_groups" in checkpoint
     ):
         raise ValueError(
             f"This checkpoint has format {found[0]!r}, version {found[1]!r} and the keys "
             f"{list(checkpoint)}. Pass one of format {FORMAT!r} and version {VERSION}, or one of "
-            "FusedAdam, FusedLAMB or torch.optim.Adam."
+            "FusedAdam, FusedLAMB, torch.optim.Adam or NVIDIA's DistributedFusedAdam in format 2."
         )
 
 
 def _step_of(group: Group, states: list[State | None]) -> int:
-    count: Any = group.get("step", 0)
+    count: Any = group["step"]
     present = [state for state in states if state]
     # torch.optim counts steps for each parameter, and FusedAdam can keep such counts.
     steps = {int(state.get("step", count)) - state.get("steps_behind", 0) for state in present}
