@@ -1,4 +1,5 @@
 #include "apex/rules/adam.h"
+#include "apex/rules/masters.h"
 #include "multi_tensor.cuh"
 
 namespace apex {
@@ -10,6 +11,9 @@ void launch_adam(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule)
   launch_rule<Dtypes<APEX_F32, APEX_F32, kState...>, Dtypes<APEX_F16, APEX_F16, kState...>,
               Dtypes<APEX_BF16, APEX_BF16, kState...>>(gpu, lists, rule);
 }
+
+template <int kModel>
+using Mastered = Dtypes<kModel, APEX_F32, APEX_F32, APEX_F32, kModel>;
 
 }  // namespace
 }  // namespace apex
@@ -34,5 +38,15 @@ int32_t apex_adam_capturable(ApexQueue queue, const ApexTensorLists* lists, cons
       launch_adam<APEX_F32, APEX_F32>(gpu, *lists,
                                       CapturableAdamRule<false>{{}, constants, *state});
     }
+  });
+}
+
+int32_t apex_adam_step(ApexQueue queue, const ApexTensorLists* lists, const ApexAdam* args,
+                       const ApexStepState* state) {
+  return entry_point(queue, [&](const Gpu& gpu) {
+    const CapturableAdamRule<false> rule{{}, AdamConstants(*args), *state, true};
+    if (lists->lists == rule.kLists) return launch_adam<APEX_F32, APEX_F32>(gpu, *lists, rule);
+    launch_rule<Mastered<APEX_F32>, Mastered<APEX_F16>, Mastered<APEX_BF16>>(
+        gpu, *lists, WithModel<CapturableAdamRule<false>>{rule});
   });
 }

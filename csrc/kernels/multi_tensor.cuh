@@ -166,8 +166,10 @@ __global__ void __launch_bounds__(kThreads)
 
   const int slot = batch.slot_of(blockIdx.x);
   const int64_t chunk = blockIdx.x - batch.first_block[slot];
-  const int count =
-      blockIdx.x + 1 < batch.first_block[slot + 1] ? kChunk : batch.in_last_chunk[slot];
+  const bool is_last = blockIdx.x + 1 == batch.first_block[slot + 1];
+  const int count = rule.skips(batch.slot_in_lists[slot]) ? 0
+                    : is_last                             ? batch.in_last_chunk[slot]
+                                                          : kChunk;
   ApexArray arrays[Rule::kLists];
   bool aligned = Types::kFixed;
 #pragma unroll
@@ -192,7 +194,8 @@ __global__ void __launch_bounds__(kThreads)
     } else {
       share.template move_elements<Rule::kReads, false>(arrays, start, count - done);
     }
-    share.apply(rule.template bind<A>(batch.slot_in_lists[slot]), count - done, results);
+    const auto dtype_of = [&](int list) { return arrays[list].dtype; };
+    share.apply(bind_rule<A>(rule, batch.slot_in_lists[slot], dtype_of), count - done, results);
     if (whole) {
       share.template move_vectors<Rule::kWrites, true>(arrays, start);
     } else {
@@ -247,7 +250,7 @@ void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule
 
 }  // namespace multi_tensor
 
-// Tuned are the Dtypes that get their own kernel. A rule that reduces goes through reduce_rule.
+// Tuned are the Dtypes that get their own kernel. A rule that reduces goes through reduce.
 template <class... Tuned, class Rule>
 void launch_rule(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule,
                  float* partials = nullptr) {
@@ -264,10 +267,9 @@ void launch_rule(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule,
 
 // Tuned for lists that all have one dtype, and for those of More.
 template <class... More, class Rule>
-void launch_uniform(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule,
-                    float* partials = nullptr) {
+void launch_uniform(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule) {
   launch_rule<Uniform<APEX_F32, Rule::kLists>, Uniform<APEX_F16, Rule::kLists>,
-              Uniform<APEX_BF16, Rule::kLists>, More...>(gpu, lists, rule, partials);
+              Uniform<APEX_BF16, Rule::kLists>, More...>(gpu, lists, rule);
 }
 
 }  // namespace apex

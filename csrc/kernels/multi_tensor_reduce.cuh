@@ -47,22 +47,31 @@ void finish_each(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule,
 
 }  // namespace multi_tensor
 
-// The whole of an entry point. Tuned are as for launch_uniform.
+// As launch_rule. False if it has only asked for a larger workspace.
 template <class... Tuned, class Rule>
+bool reduce(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule,
+            ApexWorkspace* workspace) {
+  using namespace multi_tensor;
+  int64_t chunks = 0;
+  for (int64_t i = 0; i < lists.slots; ++i) chunks += ceil_div(lists.sizes[i], kChunkOf<Rule>);
+  if (!reserve(workspace, chunks * Rule::kTermCount * sizeof(float))) return false;
+  float* partials = static_cast<float*>(workspace->data);
+
+  launch_rule<Tuned...>(gpu, lists, rule, partials);
+  if (rule.wants_total()) {
+    gpu.launch(finish_rule<Rule>, 1, 1024, {kAllSlots, {0, chunks}}, rule, partials);
+  }
+  if (rule.wants_each()) finish_each(gpu, lists, rule, partials);
+  return true;
+}
+
+// The whole of an entry point. More are as for launch_uniform.
+template <class... More, class Rule>
 int32_t reduce_rule(ApexQueue queue, const ApexTensorLists& lists, const Rule& rule,
                     ApexWorkspace* workspace) {
-  using namespace multi_tensor;
   return entry_point(queue, [&](const Gpu& gpu) {
-    int64_t chunks = 0;
-    for (int64_t i = 0; i < lists.slots; ++i) chunks += ceil_div(lists.sizes[i], kChunkOf<Rule>);
-    if (!reserve(workspace, chunks * Rule::kTermCount * sizeof(float))) return;
-    float* partials = static_cast<float*>(workspace->data);
-
-    launch_uniform<Tuned...>(gpu, lists, rule, partials);
-    if (rule.wants_total()) {
-      gpu.launch(finish_rule<Rule>, 1, 1024, {kAllSlots, {0, chunks}}, rule, partials);
-    }
-    if (rule.wants_each()) finish_each(gpu, lists, rule, partials);
+    reduce<Uniform<APEX_F32, Rule::kLists>, Uniform<APEX_F16, Rule::kLists>,
+           Uniform<APEX_BF16, Rule::kLists>, More...>(gpu, lists, rule, workspace);
   });
 }
 

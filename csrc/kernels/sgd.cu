@@ -24,6 +24,6 @@ int32_t apex_sgd(ApexQueue queue, const ApexTensorLists* lists, const ApexSgd* a
                                                                          SgdRule{{}, *args});
 }
 
-int32_t apex_lars(ApexQueue queue, const ApexTensorLists* lists, const ApexLars* args) {
+int32_t apex_lars_step(ApexQueue queue, const ApexTensorLists* lists, const ApexLarsStep* args) {
   return launch_momentum(queue, *lists, LarsRule{{}, *args});
 }

@@ -58,9 +58,9 @@ Sgd = _struct(
     (Scalar, "gradient_scale"),
     (c_int32, "first_run decay_after_momentum"),
 )
-Lars = _struct(
-    "Lars",
-    (Momentum, "step"),
+LarsStep = _struct(
+    "LarsStep",
+    (Sgd, "sgd"),
     (c_void_p, "gradient_norms parameter_norms"),
     (c_double, "trust eps"),
     (c_int32, "adapts"),
@@ -73,6 +73,15 @@ NovoGrad = _struct(
     (c_double, "lr"),
     (c_int64, "step"),
     (c_void_p, "norms"),
+)
+Lamb = _struct(
+    "Lamb",
+    (Adam, "moments"),
+    (c_int32, "grad_averaging adapts"),
+    (c_int64, "step"),
+    (c_void_p, "steps"),
+    (Scalar, "lr norm limit inv_scale"),
+    (c_void_p, "parameter_norms update_norms skip"),
 )
 LambUpdate = _struct(
     "LambUpdate",
@@ -90,6 +99,7 @@ LambApply = _struct(
     (c_int32, "adapts"),
     (c_void_p, "skip"),
 )
+Masters = _struct("Masters", (c_void_p, "digests winners"))
 LossScale = _struct(
     "LossScale",
     (c_void_p, "scale growth_tracker hysteresis_tracker found_inf"),
@@ -194,13 +204,18 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_running_norms": (_LISTS, POINTER(RunningNorms), WORKSPACE),
     "apex_adam": (_LISTS, POINTER(Adam), c_double, c_int64),
     "apex_adam_capturable": (_LISTS, POINTER(Adam), POINTER(StepState)),
+    "apex_adam_step": (_LISTS, POINTER(Adam), POINTER(StepState)),
     "apex_legacy_adam": (_LISTS, POINTER(LegacyAdam)),
     "apex_sgd": (_LISTS, POINTER(Sgd)),
-    "apex_lars": (_LISTS, POINTER(Lars)),
+    "apex_lars_step": (_LISTS, POINTER(LarsStep)),
     "apex_adagrad": (_LISTS, POINTER(Adagrad)),
     "apex_novograd": (_LISTS, POINTER(NovoGrad)),
+    "apex_lamb_moments": (_LISTS, POINTER(Lamb), WORKSPACE),
+    "apex_lamb_move": (_LISTS, POINTER(Lamb)),
     "apex_lamb_update": (_LISTS, POINTER(LambUpdate), WORKSPACE),
     "apex_lamb_apply": (_LISTS, POINTER(LambApply)),
+    "apex_reconcile_masters": (_LISTS, POINTER(Masters), WORKSPACE),
+    "apex_publish_masters": (_LISTS, POINTER(Masters), WORKSPACE),
     "apex_update_loss_scale": (POINTER(LossScale),),
     "apex_norm_forward": (POINTER(Norm), Array, Array),
     "apex_norm_backward": (POINTER(Norm), POINTER(NormGradients), WORKSPACE),

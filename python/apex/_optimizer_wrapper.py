@@ -1,13 +1,15 @@
-"""The base of optimizers that do their step through another."""
+"""The bases of optimizers that do their step through another."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Group = dict[str, Any]
+from apex.optimizers._batches import Group
+from apex.optimizers._masters import Masters
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
@@ -62,3 +64,34 @@ class OptimizerWrapper(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._wrapped!r})"
+
+
+class MasterWrapper(OptimizerWrapper):
+    """Has put master weights in place of the wrapped optimizer's 16-bit parameters."""
+
+    _wrapped_name = "optimizer"
+    optimizer: Any
+
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each parameter with its master."""
+        raise NotImplementedError
+
+    def _make_masters(self) -> None:
+        """Give a master to each parameter that needs one and has none."""
+        raise NotImplementedError
+
+    @cached_property
+    def _sync(self) -> Masters:
+        return Masters()
+
+    def _reconcile(self) -> None:
+        self._sync.reconcile(self._weights())
+
+    def add_param_group(self, param_group: Group) -> None:
+        params = param_group["params"]
+        params = [params] if isinstance(params, Tensor) else list(params)
+        # The wrapped optimizer knows these only by their masters.
+        if not {param for param, _ in self._weights()}.isdisjoint(params):
+            raise ValueError("Some parameters appear in more than one parameter group.")
+        self.optimizer.add_param_group({**param_group, "params": params})
+        self._make_masters()

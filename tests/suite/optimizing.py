@@ -1,6 +1,8 @@
 """Parameters and training steps for the optimizers' tests."""
 
 import io
+import tempfile
+import warnings
 
 import torch
 from torch import nn
@@ -32,7 +34,29 @@ def train(optimizer, steps):
         optimizer.step()
 
 
-def saved_and_loaded(value):
+def saved_and_loaded(value, only=True):
     file = io.BytesIO()
     torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=only)
+
+
+def through_distributed_checkpoint(model, optimizer, new_model, new, flat=False, thin_out=None):
+    """Resume in the new pair. `thin_out` takes keys from the optimizer's checkpoint."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    options = state_dict.StateDictOptions(flatten_optimizer_state_dict=flat)
+    saved, loaded = (
+        dict(zip(("model", "optim"), state_dict.get_state_dict(*pair, options=options)))
+        for pair in ((model, optimizer), (new_model, new))
+    )
+    if thin_out:
+        thin_out(saved["optim"])
+    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=bool(thin_out))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"torch\.distributed is .*unavailable or uninitialized")
+        writer = checkpoint.FileSystemWriter(folder, sync_files=False)
+        checkpoint.save(saved, storage_writer=writer)
+        checkpoint.load(loaded, checkpoint_id=folder, planner=planner)
+    states = {"model_state_dict": loaded["model"], "optim_state_dict": loaded["optim"]}
+    state_dict.set_state_dict(new_model, new, **states, options=options)

@@ -46,13 +46,16 @@ def sgd(g, p, buffer, decay, momentum, dampening, lr, nesterov, first_run, decay
     return p - lr * (d + decay * p if decay_after else d), buffer
 
 
-def lars(g, p, buffer, lr, trust, eps, decay, momentum, nesterov, is_skipped):
+def lars(
+    g, p, buffer, lr, trust, eps, decay, momentum, nesterov, is_skipped, dampening, decay_after
+):
     """Return the new p and buffer."""
     g, p, buffer = map(exact, (g, p, buffer))
     if not is_skipped and g.norm() > 0 and p.norm() > 0:
         lr = lr * trust * p.norm() / (g.norm() + decay * p.norm() + eps)
-    buffer = momentum * buffer - lr * (g + decay * p)
-    return p + (momentum * buffer - lr * (g + decay * p) if nesterov else buffer), buffer
+    g, late = (g, decay * p) if decay_after else (g + decay * p, 0)
+    buffer = momentum * buffer - (1 - dampening) * lr * g
+    return p + (momentum * buffer - lr * g if nesterov else buffer) - lr * late, buffer
 
 
 def adagrad(g, p, h, lr, eps, mode, decay):

@@ -7,6 +7,7 @@ import torch
 
 from apex.optimizers import FusedAdam
 
+from . import test_released
 from .sharded_support import (
     SETTINGS,
     Reference,
@@ -41,7 +42,7 @@ def check_adam_resumes_exactly_at_another_world_and_bucket_size(device, rank, si
 
         for step in range(2):
             expected.adam(gradients(step))
-        assert (saved["format"], saved["version"], saved["state"]["step"]) == ("apex.sharded", 1, 2)
+        assert (saved["format"], saved["version"], saved["state"]["step"]) == ("apex.sharded", 2, 2)
         for index, moments in enumerate(expected.moments):
             for key, value in zip(("exp_avg", "exp_avg_sq"), moments):
                 assert_close(saved["state"][index][key], value, scale=4.0)
@@ -100,14 +101,24 @@ def check_nvidias_checkpoints_resume_at_their_step(device, rank, size):
         train(first, params, range(2), pair())
         saved = first.state_dict()
         groups = [
-            {k: v for k, v in group.items() if k != "step"} for group in saved["param_groups"]
+            {k: v for k, v in group.items() if "step" not in k} for group in saved["param_groups"]
         ]
+        for index in range(len(params)):
+            del saved["state"][index]["step"]
         optimizer = adam(groups_of(params), process_group=pair())
         optimizer.load_state_dict({"state": saved["state"], "param_groups": groups, **mark})
         assert [int(group["step"]) for group in optimizer.param_groups] == [2, 2]
-        for step in range(2):
+        train(optimizer, params, [2], pair())
+        for step in range(3):
             expected.adam(gradients(step))
         expected.assert_matches(params)
+
+
+def check_the_releases_checkpoints_resume(device, rank, size):
+    for file in test_released.FILES:
+        for name in ("DistributedFusedAdam", "DistributedFusedLAMB"):
+            run = test_released.runs_in(file)[name]
+            test_released.check(test_released.resume(name, run, device), run)
 
 
 def check_a_negative_setting_is_refused(device, rank, size):
@@ -122,7 +133,7 @@ def check_masters_follow_a_loaded_model(device, rank, size):
     before = optimizer.state_dict()["state"]
     with torch.no_grad():
         params[0].copy_(params[0].clone())
-        params[5].fill_(7)
+    params[5].data.fill_(7)
     after = optimizer.state_dict()["state"]
     assert_equal(after[0], before[0])
     assert (after[5]["param"] == 7).all()
@@ -135,12 +146,11 @@ def check_a_wrong_checkpoint_changes_nothing(device, rank, size):
     saved = optimizer.state_dict()
     state, groups = saved["state"], saved["param_groups"]
     for message, change in [
-        ("version 2", {"version": 2}),
+        ("version 3", {"version": 3}),
         ("same groups", {"param_groups": groups[:1]}),
         ("amsgrad", {"param_groups": [groups[0], {**groups[1], "amsgrad": True}]}),
         (r"param has shape \[1\]", {"state": {**state, 5: {**state[5], "param": torch.ones(1)}}}),
         ("exp_avg is missing", {"state": {**state, 5: {"sum": torch.ones(900)}}}),
-        ("one count", {"state": {**state, 5: {**state[5], "step": 7}}}),
     ]:
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict({**saved, **change})

@@ -200,7 +200,12 @@ def check_ranks_may_use_different_parameters(device, rank, size):
             sum(gradients(step, user, size)[i] * uses(step, user, i) for user in range(size)) / size
             for i in range(len(params))
         ]
-        expected.adam([None if i == 1 else mean for i, mean in enumerate(means)])
+        expected.adam(
+            [
+                mean if any(uses(step, user, i) for user in range(size)) else None
+                for i, mean in enumerate(means)
+            ]
+        )
     expected.assert_matches(params)
     assert not optimizer.state[params[1]]
 
@@ -284,9 +289,9 @@ def check_misuse_raises_and_changes_nothing(device, rank, size):
     optimizer = adam(params, process_group=pair())
     scaler = torch.amp.GradScaler(device)
     scaler.scale(loss_of(params, own_gradients(0, params, pair()))).backward()
-    scaler.unscale_(optimizer)
-    with scaler_may_warn(), pytest.raises(RuntimeError, match=r"Call optimizer\.unscale_grads"):
-        scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match=r"optimizer\.unscale_grads"):
+        scaler.unscale_(optimizer)
+    optimizer.unscale_grads(grad_scaler=scaler)
     assert_equal(params, new_params(device))
     stranger = torch.zeros(2, device=device)
     for error, message, call in [

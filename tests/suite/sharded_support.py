@@ -104,7 +104,7 @@ class Reference:
             )
 
     def lamb(self, grads, limit=0.0, averages=True, nvlamb=False):
-        clipping = norm_of(grads), limit
+        clipping = norm_of(grad for grad in grads if grad is not None), limit
         for i, tensors in self._each(grads):
             settings = *BETAS, EPS, self.steps[i], self.corrects, DECAYS[i], averages, self.mode
             update, *self.moments[i] = reference.lamb_update(*tensors, *settings, *clipping)
@@ -121,7 +121,8 @@ def assert_equal(actual, expected):
 
 def state_bytes(optimizer):
     states = [optimizer.state[param] for param in optimizer.parameters()]
-    return sum(t.untyped_storage().nbytes() for state in states for t in state.values())
+    tensors = [tensor for state in states for key, tensor in state.items() if key != "step"]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 @contextlib.contextmanager

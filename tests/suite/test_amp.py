@@ -180,7 +180,7 @@ def test_initializing_again_at_another_level_keeps_the_state():
         amp.initialize(model, optimizer, opt_level=level, loss_scale=8)
         assert model.a.dtype == dtype
         if level == "O1":
-            assert model.a[0].item() == 1 - 2**-14
+            assert model.a[0].item() == 1 - 2 * 2**-14
     assert [state["step"] for state in optimizer.state.values()] == [3, 3]
 
 

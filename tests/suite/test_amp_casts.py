@@ -22,12 +22,14 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 
 def product_dtype(device="cpu"):
-    x = torch.ones(2, 2, device=device)
-    return (x @ x).dtype
+    """Return the dtype in which a loss would multiply matrices."""
+    with torch.enable_grad():
+        x = torch.ones(2, 2, device=device, requires_grad=True) + 1
+        return (x @ x).dtype
 
 
 @pytest.mark.parametrize("level", ["O1", "O4"])
-def test_operators_outside_the_model(device, level):
+def test_operators_in_a_loss(device, level):
     start(level, network(device))
     x = torch.rand(4, 4, device=device)
     h, labels = x.to(HALF[level]), torch.arange(4, device=device)
@@ -43,6 +45,40 @@ def test_operators_outside_the_model(device, level):
     assert (x.double() @ x.double()).exp().dtype == torch.float64
     assert labels.sum().dtype == torch.int64
     assert torch.full((2,), 49152, dtype=HALF[level], device=device).sum() == 98304
+
+
+@pytest.mark.parametrize("level", ["O1", "O4"])
+def test_code_that_has_nothing_from_the_model_is_left_alone(device, level):
+    x, blur = torch.full((2, 4), 70001.0, device=device), nn.Conv1d(2, 2, 1).to(device)
+
+    def prepare_data():
+        with torch.no_grad():
+            results = [functional.linear(x, x), x @ x.T, torch.einsum("ij,ij->i", x, x), blur(x)]
+            return [*results, x.mv(x[0]), functional.scaled_dot_product_attention(x, x, x)]
+
+    expected = prepare_data()
+    model, optimizer = start(level, network(device), loss_scale=1)
+    for _ in range(2):
+        torch.testing.assert_close(prepare_data(), expected, rtol=0, atol=0)
+        output = model(torch.randn(3, 4, device=device))
+        torch.testing.assert_close(prepare_data(), expected, rtol=0, atol=0)
+        backward(output.sum(), optimizer)
+        optimizer.step()
+
+
+def test_all_that_has_something_from_the_model_is_cast(device):
+    class Fixed(nn.Linear):
+        def forward(self, x):
+            return x @ x
+
+    model, _ = start("O4", nn.Sequential(Fixed(2, 2), nn.Linear(2, 2)).to(device))
+    x, seen = torch.ones(2, 2, device=device), []
+    model[0].register_forward_hook(lambda *arguments: seen.append(arguments[2].dtype))
+    with torch.no_grad():
+        seen += [(model(x) @ x).dtype, model[1](x).dtype]
+        with torch.autocast(device):
+            seen.append((x @ x).dtype)
+    assert seen == [BF16] * 4
 
 
 def test_fused_norms_run_in_fp32(device):

@@ -114,6 +114,25 @@ def test_tied_weights_have_one_master():
     assert firsts([model.a]) == masters(optimizer) == [0.625]
 
 
+@pytest.mark.parametrize("level", ["O2", "O5"])
+@pytest.mark.parametrize("way", ["at once", "optimizer later", "group later", "weights later"])
+def test_masters_start_from_the_fp32_weights(device, level, way):
+    model, values = Weights(device), {key: torch.randn(2) for key in "ab"}
+    if way != "weights later":
+        model.load_state_dict(values)
+    optimizer = optim.SGD([model.a] if way == "group later" else model.parameters(), 0)
+    given = None if way == "optimizer later" else optimizer
+    amp.initialize(model, given, opt_level=level, loss_scale=1)
+    if way == "weights later":
+        model.load_state_dict(values)
+    if way == "group later":
+        optimizer.add_param_group({"params": model.b})
+    step(model, optimizer, 1, 1)
+    assert [p.tolist() for p in amp.master_params(optimizer)] == [
+        *torch.stack([*values.values()]).tolist()
+    ]
+
+
 def test_masters_follow_the_model():
     model, optimizer = start("O2", Weights(), lr=TINY, loss_scale=4)
     model.a.data.fill_(2)  # as a broadcast does
@@ -220,6 +239,18 @@ def test_scheduler_does_not_warn_when_the_first_step_is_skipped(name, before):
         step(model, optimizer, INF)
         scheduler.step()
     assert (model.a[0], optimizer.param_groups[0]["lr"]) == (1, 0.5)
+
+
+def test_a_hook_before_the_step_may_change_the_model():
+    require_torch((2, 3), "step hooks once anything has been compiled")
+
+    def before(*_):
+        model.a.data.fill_(2)
+
+    model, optimizer = start("O2", Weights(), loss_scale=4)
+    optimizer.register_step_pre_hook(before)
+    step(model, optimizer, 1)
+    assert firsts(model.parameters()) == masters(optimizer) == [1.875, 1]
 
 
 def test_step_hooks_see_the_model_and_may_change_it():

@@ -186,7 +186,8 @@ def test_a_step_holds_on_to_nothing(device):
         return sys.getrefcount(x), sys.getrefcount(optimizer.state[x])
 
     assert step() == step() == step()
-    held = [weakref.ref(t) for t in (x.grad, *optimizer.state.pop(x).values())]
+    state = optimizer.state.pop(x)
+    held = [weakref.ref(t) for t in (x.grad, state.pop("exp_avg"), state.pop("exp_avg_sq"))]
     x.grad = None
     gc.collect()
     assert [ref() for ref in held] == [None] * 3
@@ -262,5 +263,5 @@ def test_whatever_is_replaced_between_steps_is_seen(device, name, changes):
         direct.step()
         with Functions():
             plain.step()
-        pairs = zip(direct._parameters_in_order(), plain._parameters_in_order())
-        assert all(torch.equal(*pair) for pair in pairs)
+        for ours, theirs in zip(direct.param_groups, plain.param_groups):
+            assert all(map(torch.equal, ours["params"], theirs["params"]))

@@ -136,7 +136,7 @@ def test_wrong_checkpoint_changes_nothing():
     state = wrapped("cpu", lr=5.0, static_loss_scale=8.0)[1].state_dict()
     for wrong, message in [
         (state["optimizer_state_dict"], "lacks loss_scaler"),
-        ({**state, "fp32_from_fp16": [[torch.ones(1)]]}, "same 16-bit parameters"),
+        ({**state, "fp32_from_fp16": [[torch.ones(1)]]}, "same parameters"),
         ({**state, "loss_scaler": 8.0}, "must be a loss scaler"),
     ]:
         with pytest.raises((KeyError, ValueError, TypeError), match=message):

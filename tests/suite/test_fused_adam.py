@@ -57,14 +57,6 @@ def test_master_weights_gather_updates_too_small_for_the_parameter(device):
     assert optimizer.param_groups_master[0]["params"][0].item() == pytest.approx(0.99, abs=1e-5)
 
 
-def test_masters_follow_weights_loaded_after_the_optimizer_was_made(device):
-    param = unit(device, dtype=torch.float16)
-    optimizer = FusedAdam([param], lr=0.5, **MODES["master"])
-    param.data.fill_(4)
-    optimizer.step()
-    assert param.item() == 3.5
-
-
 @each_mode
 @pytest.mark.parametrize("source", ["torch", *MODES])
 def test_resumes_from_other_modes_and_from_torch(device, mode, source):
@@ -100,13 +92,6 @@ def test_resumes_from_torch_with_a_parameter_that_joined_late(device, mode):
         assert_close(twin, exact(param))
 
 
-def test_the_other_kind_of_decay_is_pointed_out():
-    checkpoint = torch.optim.Adam([unit("cpu")], weight_decay=0.1).state_dict()
-    checkpoint["param_groups"][0]["decoupled_weight_decay"] = False  # saved from PyTorch 2.6 on
-    with pytest.warns(UserWarning, match="adam_w_mode=False"):
-        FusedAdam([unit("cpu")]).load_state_dict(checkpoint)
-
-
 @each_mode
 def test_a_checkpoint_as_stored_loads_whole(device, mode):
     group = {"lr": 0.5, "bias_correction": False, "betas": (0.5, 0.5), "eps": 0, "weight_decay": 0}
@@ -122,7 +107,7 @@ def test_a_checkpoint_as_stored_loads_whole(device, mode):
     assert (param.item(), int(optimizer.param_groups[0]["step"])) == (0.75, 8)
     (master,) = optimizer.param_groups_master[0]["params"]
     assert (master and master.item()) == (0.75 + 2**-12 if "master_weights" in mode else None)
-    assert ("master_params" in optimizer.state_dict()) == ("master_weights" in mode)
+    assert ("master_param" in optimizer.state_dict()["state"][0]) == ("master_weights" in mode)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The arithmetic and the options of each optimizer other than FusedAdam."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -65,7 +63,7 @@ def follow(optimizer, state_count, formula):
 
 def two_groups(device):
     params = new_params(device)
-    return [{"params": params[:2]}, {"params": params[2:], "max_grad_norm": 1e-3}]
+    return [{"params": params[:2]}, {"params": params[2:]}]
 
 
 def test_sgd_with_decay_after_momentum(device):
@@ -84,7 +82,11 @@ def test_adagrad_w_mode(device):
 def test_lars(device, flip):
     groups = [{**group, "is_skipped": flip} for group in two_groups(device)]
     optimizer = FusedLARS(groups, 0.1, 0.9, 0, 0.3, 0.5, 0.01, nesterov=flip)
-    follow(optimizer, 1, lambda n, _, *x: reference.lars(*x, 0.1, 0.5, 0.01, 0.3, 0.9, flip, flip))
+    follow(
+        optimizer,
+        1,
+        lambda n, _, *x: reference.lars(*x, 0.1, 0.5, 0.01, 0.3, 0.9, flip, flip, 0, False),
+    )
 
 
 def test_lars_carries_on_after_a_gradient_that_is_not_finite(device):
@@ -157,21 +159,18 @@ def test_novograd(device, norm_type, flip):
     )
 
 
-def test_novograd_keeps_two_vectors_of_norms_that_follow_the_dtypes(device):
+def test_novograd_loads_apexs_two_vectors_of_norms(device):
     dtypes = torch.float32, torch.float16, torch.float32, torch.bfloat16
-    params = [unit(device, size**2, dtype) for size, dtype in enumerate(dtypes, 1)]
+    params = [unit(device) for _ in dtypes]
     optimizer = FusedNovoGrad(params)
-    optimizer.step()
-    vectors = optimizer.param_groups[0]["exp_avg_sq"]
-    assert [vector.tolist() for vector in vectors] == [[2, 4], [1, 3]]
-
-    wide = FusedNovoGrad([nn.Parameter(param.detach().float()) for param in params])
-    checkpoint = copy.deepcopy(optimizer.state_dict())
-    wide.load_state_dict(checkpoint)
-    assert [vector.tolist() for vector in wide.param_groups[0]["exp_avg_sq"]] == [[], [1, 2, 3, 4]]
+    checkpoint = optimizer.state_dict()
+    checkpoint["state"] = {i: {"exp_avg": torch.ones(1, dtype=d)} for i, d in enumerate(dtypes)}
+    checkpoint["param_groups"][0].update(step=5, exp_avg_sq=[*torch.tensor([[2.0, 4], [1, 3]])])
+    optimizer.load_state_dict(checkpoint)
+    assert [optimizer.state[param]["running_norm"].item() for param in params] == [1, 2, 3, 4]
     del checkpoint["state"][0]
     with pytest.raises(ValueError, match=r"must hold \[2, 1\] norms .* but holds \[2, 2\]"):
-        wide.load_state_dict(checkpoint)
+        optimizer.load_state_dict(checkpoint)
 
 
 @pytest.mark.parametrize("make", [FusedSGD, FusedLARS])

@@ -40,15 +40,23 @@ def check_sgd(slots, flag, a, b, c):
     steps = [reference.sgd(*slot[:3], *options) for slot in slots]
     expected = [(exact(slot[0]), p, buffer, p) for slot, (p, buffer) in zip(slots, steps)]
     amp_C.multi_tensor_sgd(1, flag, as_lists(slots), *options)
+    for index, (g, p, buffer, _) in enumerate(expected):
+        # The step is that of the buffer as it was stored.
+        p = p - a * 0.5 * (0.9 if b else 1) * (exact(slots[index][2]) - buffer)
+        expected[index] = g, p, buffer, p
     compare(slots, expected)
 
 
 def check_lars(slots, flag, a, b, c):
     options = 0.5, 0.7, 0.01, 0.1 * a, 0.9
-    steps = [reference.lars(*slot[:3], *options, b, c) for slot in slots]
+    steps = [
+        reference.lars(exact(g) / 4, p, buffer, *options, b, c, 0.3 * (a == b), a != c)
+        for g, p, buffer, *_ in slots
+    ]
     expected = [(exact(slot[0]), p, buffer, p) for slot, (p, buffer) in zip(slots, steps)]
     norms = [norms_of(tensors, flag.device) for tensors in as_lists(slots)[:2]]
-    amp_C.multi_tensor_lars(1, flag, as_lists(slots), *norms, *options, 0.3, b, True, True, 9, c)
+    options += 0.3, b, a != b, a != c, 0.25, c
+    amp_C.multi_tensor_lars(1, flag, as_lists(slots), *norms, *options)
     compare(slots, expected)
 
 

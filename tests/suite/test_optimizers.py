@@ -13,15 +13,20 @@ from apex import optimizers
 from .optimizing import give_gradients, new_params, saved_and_loaded, train, unit
 from .support import assert_close, each_dtype, exact, no_synchronisation
 
-MOMENTS = {"exp_avg", "exp_avg_sq"}
-ADAM_KEYS = {"bias_correction", "betas", "eps", "step"}
-LAMB_KEYS = ADAM_KEYS | {"grad_averaging", "max_grad_norm"}
-SGD_KEYS = {"momentum", "dampening", "nesterov"}
-# Options, the keys of a parameter's state, and a group's keys besides params, lr and weight_decay.
+MOMENTS = {"exp_avg", "exp_avg_sq", "step"}
+COUNTED_KEYS = {"bias_correction", "betas", "eps", "step", "counted_step"}
+ADAM_KEYS = COUNTED_KEYS | {"adam_w_mode"}
+LAMB_KEYS = ADAM_KEYS | {"grad_averaging", "max_grad_norm", "use_nvlamb"}
+SGD_KEYS = {"momentum", "dampening", "nesterov", "wd_after_momentum"}
+# Options, the keys of a parameter's state, and the keys that only this class has in a group.
 KINDS = {
     "FusedAdam": ({}, MOMENTS, ADAM_KEYS),
     "FusedAdam-capturable": ({"capturable": True}, MOMENTS, ADAM_KEYS),
-    "FusedAdam-master": ({"capturable": True, "master_weights": True}, MOMENTS, ADAM_KEYS),
+    "FusedAdam-master": (
+        {"capturable": True, "master_weights": True},
+        MOMENTS | {"master_param"},
+        ADAM_KEYS,
+    ),
     "FusedLAMB": ({"max_grad_norm": 0}, MOMENTS, LAMB_KEYS),
     "FusedMixedPrecisionLamb": (
         {"max_grad_norm": 0, "reduced_precision_dtype": torch.bfloat16},
@@ -34,11 +39,11 @@ KINDS = {
         {"momentum_buffer"},
         SGD_KEYS | {"trust_coefficient", "eps", "is_skipped"},
     ),
-    "FusedAdagrad": ({}, {"sum"}, {"eps"}),
+    "FusedAdagrad": ({}, {"sum"}, {"eps", "adagrad_w_mode"}),
     "FusedNovoGrad": (
         {"bias_correction": False, "grad_averaging": False},
-        {"exp_avg"},
-        ADAM_KEYS | {"grad_averaging", "norm_type", "init_zero", "exp_avg_sq"},
+        {"exp_avg", "running_norm", "step"},
+        COUNTED_KEYS | {"grad_averaging", "norm_type", "init_zero", "reg_inside_moment"},
     ),
 }
 
@@ -53,17 +58,19 @@ STEPPED = pytest.approx(0.875, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_state_has_apex_layout(name):
+def test_the_layout_of_state_and_groups(name):
     param = unit("cpu", 2, torch.float16)
     optimizer = maker(name)([param])
     group, on_device = optimizer.param_groups[0], name.endswith(("-master", "-capturable", "Lamb"))
     assert ("step" in group) == name.endswith("Lamb")
     optimizer.step()
-    assert set(group) == {"params", "lr", "weight_decay"} | KINDS[name][2]
+    assert set(group) == {"params", "lr", "weight_decay", "maximize"} | KINDS[name][2]
     assert isinstance(group.get("step", 1), torch.Tensor if on_device else int)
-    dtype = torch.float32 if "Adam" in name else torch.float16
-    dtypes = {key: value.dtype for key, value in optimizer.state[param].items()}
-    assert dtypes == dict.fromkeys(KINDS[name][1], dtype)
+    state = optimizer.state[param]
+    assert set(state) == KINDS[name][1]
+    assert isinstance(state.pop("step", 1), torch.Tensor if on_device else int)
+    for key, value in state.items():
+        assert value.dtype == (torch.float16 if key == "momentum_buffer" else torch.float32)
 
 
 @each_optimizer
@@ -146,8 +153,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(device, make):
     other.step()
     with pytest.raises(ValueError, match=r"has shape \[3\], but its parameter has shape \[2\]"):
         optimizer.load_state_dict(other.state_dict())
-    with pytest.raises(ValueError, match="maximize=True"):
-        optimizer.load_state_dict(torch.optim.SGD([unit(device, 2)], 1, maximize=True).state_dict())
+    with pytest.raises(ValueError, match="amsgrad=True"):
+        optimizer.load_state_dict(torch.optim.Adam([unit(device, 2)], amsgrad=True).state_dict())
     assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.125, 0)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from . import parallel_checks_batch_norm, parallel_checks_gradients
+from . import parallel_checks_batch_norm, parallel_checks_gradients, parallel_checks_training
 from .parallel_ranks import checks_of, pass_on_every_rank
 
 JOBS = [
@@ -14,5 +14,7 @@ JOBS = [
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize(("backend", "where", "size"), JOBS)
 def test_every_check_passes_on_every_rank(backend, where, size, tmp_path):
-    checks = checks_of(parallel_checks_gradients, parallel_checks_batch_norm)
+    checks = checks_of(
+        parallel_checks_gradients, parallel_checks_batch_norm, parallel_checks_training
+    )
     pass_on_every_rank(checks, backend, where, size, tmp_path)

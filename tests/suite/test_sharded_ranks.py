@@ -1,6 +1,11 @@
 import pytest
 
-from . import sharded_checks_checkpoints, sharded_checks_overlap, sharded_checks_steps
+from . import (
+    sharded_checks_checkpoints,
+    sharded_checks_gradients,
+    sharded_checks_overlap,
+    sharded_checks_steps,
+)
 from .parallel_ranks import checks_of, pass_on_every_rank
 
 # The checks also divide 4 ranks into pairs. NCCL takes only one rank for each GPU.
@@ -10,5 +15,10 @@ JOBS = [("gloo", "cpu", 4), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gp
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize(("backend", "where", "size"), JOBS)
 def test_every_check_passes_on_every_rank(backend, where, size, tmp_path):
-    checks = checks_of(sharded_checks_steps, sharded_checks_overlap, sharded_checks_checkpoints)
+    checks = checks_of(
+        sharded_checks_steps,
+        sharded_checks_gradients,
+        sharded_checks_overlap,
+        sharded_checks_checkpoints,
+    )
     pass_on_every_rank(checks, backend, where, size, tmp_path)

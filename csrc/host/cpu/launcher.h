@@ -28,11 +28,13 @@ struct Results {
   }
 };
 
-// With kWholeRuns the length is a multiple of kRun, and the caller is compiled for AVX2.
-template <class A, bool kWholeRuns, class Rule>
+// With kWholeRuns the length is a multiple of kRun, and the caller is compiled for AVX2. kDtype is
+// that of the rule's list kDtypeOf, where that is known.
+template <class A, bool kWholeRuns, int kDtype = -1, class Rule>
 APEX_SHARED Results<Rule> apply_to_range(const Rule& rule, const ApexArray* given, int64_t slot,
                                          int64_t begin, int64_t end) {
-  const auto bound = rule.template bind<A>(slot);
+  const auto bound =
+      bind_rule<A>(rule, slot, [&](int list) { return kDtype < 0 ? given[list].dtype : kDtype; });
   const unsigned reads = Rule::kReads & ~rule.idle(), writes = Rule::kWrites & ~rule.idle();
   ApexArray arrays[Rule::kLists];
   std::copy_n(given, Rule::kLists, arrays);
@@ -81,7 +83,15 @@ APEX_AVX2 __attribute__((flatten)) Results<Rule> apply_in_vectors(const Rule& ru
                                                                   const ApexArray* arrays,
                                                                   int64_t slot, int64_t begin,
                                                                   int64_t end) {
-  return apply_to_range<float, true>(rule, arrays, slot, begin, end);
+  if constexpr (Rule::kDtypeOf >= 0) {
+    switch (arrays[Rule::kDtypeOf].dtype) {
+      case APEX_F16:
+        return apply_to_range<float, true, APEX_F16>(rule, arrays, slot, begin, end);
+      case APEX_BF16:
+        return apply_to_range<float, true, APEX_BF16>(rule, arrays, slot, begin, end);
+    }
+  }
+  return apply_to_range<float, true, APEX_F32>(rule, arrays, slot, begin, end);
 }
 
 // For a rule without terms whose lists are all fp32, or with kPairs all bf16. It works in place on
@@ -91,7 +101,8 @@ APEX_SHARED void apply_in_words(const Rule& rule, const ApexArray* arrays, int64
                                 int64_t begin, int64_t end) {
   typedef uint32_t Word __attribute__((aligned(2), may_alias));
   constexpr int kAhead = (kPairs ? kAhead16 : kAhead32) / sizeof(Word);
-  const auto bound = rule.template bind<float>(slot);
+  const auto bound =
+      bind_rule<float>(rule, slot, [](int) { return kPairs ? APEX_BF16 : APEX_F32; });
   const unsigned idle = rule.idle();
   Word unused[kRun] = {};
   for (int64_t start = begin; start < end; start += kRun << kPairs) {
@@ -124,16 +135,18 @@ APEX_SHARED void apply_in_words(const Rule& rule, const ApexArray* arrays, int64
   }
 }
 
-// The same for two bf16 lists and then two fp32 ones, as Adam has for a bf16 model.
+// The same for two bf16 lists and then fp32 ones, as Adam and Adagrad have for a bf16 model.
 template <class Rule>
 APEX_SHARED void apply_beside_fp32(const Rule& rule, const ApexArray* arrays, int64_t slot,
                                    int64_t begin, int64_t end) {
+  constexpr int kWide = Rule::kLists - 2;
   const auto bound = rule.template bind<float>(slot);
   uint16_t* narrow[] = {(uint16_t*)arrays[0].data, (uint16_t*)arrays[1].data};
-  float* wide[] = {(float*)arrays[2].data, (float*)arrays[3].data};
+  float* wide[] = {(float*)arrays[2].data, (float*)arrays[1 + kWide].data};
   for (int64_t start = begin; start < end; start += kRun) {
     for (int list = 0; list < 2; ++list) {
       __builtin_prefetch(narrow[list] + start + kAheadMixed);
+      if (list >= kWide) continue;
       __builtin_prefetch(wide[list] + start + kAheadMixed);
       __builtin_prefetch(wide[list] + start + kAheadMixed + kRun / 2);
     }
@@ -143,7 +156,7 @@ APEX_SHARED void apply_beside_fp32(const Rule& rule, const ApexArray* arrays, in
 #pragma GCC unroll 2
       for (int list = 0; list < 2; ++list) {
         x[list] = __builtin_bit_cast(float, uint32_t(narrow[list][start + i]) << 16);
-        x[2 + list] = wide[list][start + i];
+        if (list < kWide) x[2 + list] = wide[list][start + i];
       }
       bound(x, terms);
 #pragma GCC unroll 2
@@ -183,8 +196,9 @@ int64_t apply_in_place(const Rule& rule, const ApexArray* arrays, int64_t slot, 
   if (are(0, Rule::kLists, APEX_BF16)) {
     return run([&] { apply_in_words<true>(rule, arrays, slot, begin, rest); });
   }
-  if constexpr (Rule::kLists == 4 && Rule::kReads == 0b1111) {
-    if (are(0, 2, APEX_BF16) && are(2, 4, APEX_F32) && !rule.idle()) {
+  if constexpr (Rule::kDtypeOf < 0 && (Rule::kLists == 3 || Rule::kLists == 4) &&
+                Rule::kReads == (1u << Rule::kLists) - 1) {
+    if (are(0, 2, APEX_BF16) && are(2, Rule::kLists, APEX_F32) && !rule.idle()) {
       return run([&] { apply_beside_fp32(rule, arrays, slot, begin, rest); });
     }
   }
@@ -222,6 +236,7 @@ void run_rule(const Threads& threads, const ApexTensorLists& lists, const Rule& 
   std::vector<Results<Rule>> partials(chunks.size());
   for_each_chunk(threads, chunks, [&](int64_t i) {
     const auto [slot, begin, end] = chunks[i];
+    if (rule.skips(slot)) return;
     const ApexArray* arrays = lists.arrays + slot * Rule::kLists;
     partials[i] = has_double(arrays, Rule::kLists)
                       ? apply_to_range<double, false>(rule, arrays, slot, begin, end)

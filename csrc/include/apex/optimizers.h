@@ -26,6 +26,12 @@ typedef struct {
 APEX_API int32_t apex_adam_capturable(ApexQueue queue, const ApexTensorLists* lists,
                                       const ApexAdam* args, const ApexStepState* state);
 
+/* As apex_adam_capturable, with a step for each slot. A negative one leaves its slot alone. With a
+ * fifth list, the second holds master weights and the fifth their parameters: where a master does
+ * not round to its parameter, the step starts from the parameter. */
+APEX_API int32_t apex_adam_step(ApexQueue queue, const ApexTensorLists* lists, const ApexAdam* args,
+                                const ApexStepState* state);
+
 typedef struct {
   double lr, momentum, weight_decay;
   int32_t nesterov;
@@ -44,13 +50,14 @@ APEX_API int32_t apex_sgd(ApexQueue queue, const ApexTensorLists* lists, const A
 
 /* Lists: as apex_sgd. */
 typedef struct {
-  ApexMomentum step;
-  const float *gradient_norms, *parameter_norms; /* [slots] */
+  ApexSgd sgd;
+  const float *gradient_norms, *parameter_norms; /* [slots], before gradient_scale */
   double trust, eps;
   int32_t adapts; /* 0: every tensor takes the plain learning rate */
-} ApexLars;
+} ApexLarsStep;
 
-APEX_API int32_t apex_lars(ApexQueue queue, const ApexTensorLists* lists, const ApexLars* args);
+APEX_API int32_t apex_lars_step(ApexQueue queue, const ApexTensorLists* lists,
+                                const ApexLarsStep* args);
 
 /* Lists: gradient, parameter, sum of squares. */
 typedef struct {
@@ -73,7 +80,28 @@ typedef struct {
 APEX_API int32_t apex_novograd(ApexQueue queue, const ApexTensorLists* lists,
                                const ApexNovoGrad* args);
 
-/* LAMB's first half. Lists: gradient, parameter, first moment, second moment, update. */
+typedef struct {
+  ApexAdam moments;
+  int32_t grad_averaging;
+  int32_t adapts; /* 0: every tensor takes the plain learning rate */
+  int64_t step;
+  const int32_t* steps; /* [slots]; if not null, replaces step as in apex_adam_step */
+  /* The gradients' norm and its limit, before inv_scale. A limit of 0 is none. */
+  ApexScalar lr, norm, limit, inv_scale;
+  float *parameter_norms, *update_norms; /* [slots] */
+  const int32_t* skip;                   /* nothing is written unless this is null or 0 */
+} ApexLamb;
+
+/* Updates the moments, and writes the norms. Lists: as apex_adam_step. */
+APEX_API int32_t apex_lamb_moments(ApexQueue queue, const ApexTensorLists* lists,
+                                   const ApexLamb* args, ApexWorkspace* workspace);
+
+/* Then takes the step, by those norms. Lists: the same, less the gradient. */
+APEX_API int32_t apex_lamb_move(ApexQueue queue, const ApexTensorLists* lists,
+                                const ApexLamb* args);
+
+/* The first half of a LAMB that stores its update. Lists: gradient, parameter, first moment, second
+ * moment, update. */
 typedef struct {
   ApexAdam moments;
   int32_t grad_averaging;
@@ -90,7 +118,7 @@ typedef struct {
 APEX_API int32_t apex_lamb_update(ApexQueue queue, const ApexTensorLists* lists,
                                   const ApexLambUpdate* args, ApexWorkspace* workspace);
 
-/* LAMB's second half. Lists: parameter, update, and perhaps a copy of the parameter. */
+/* Its second half. Lists: parameter, update, and perhaps a copy of the parameter. */
 typedef struct {
   ApexScalar lr;
   const float *parameter_norms, *update_norms; /* [slots] */

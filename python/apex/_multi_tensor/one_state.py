@@ -62,12 +62,13 @@ def multi_tensor_lars(
 ) -> None:
     """Step at a rate that follows each tensor's norms. Do nothing if the flag is set.
 
-    As in Apex, `dampening`, `first_run`, `wd_after_momentum` and `scale` have no effect.
+    The gradients and their norms are multiplied by `scale`. A `first_run` is not dampened.
     """
     lists = with_copies("multi_tensor_lars", tensor_lists, "g", "p", "buffer")
     rate = grad_norms, param_norms, float(lr), float(trust_coefficient), float(eps)
-    settings = float(weight_decay), float(momentum), bool(nesterov), bool(is_skipped)
-    _lars(noop_flag, *lists, *rate, *settings)
+    settings = float(weight_decay), float(momentum), float(dampening), bool(nesterov)
+    options = bool(first_run), bool(wd_after_momentum), *on_host_or_device(scale, noop_flag.device)
+    _lars(noop_flag, *lists, *rate, *settings, *options, bool(is_skipped))
 
 
 def multi_tensor_adagrad(

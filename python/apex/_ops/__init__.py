@@ -7,6 +7,7 @@ from apex._ops import (  # noqa: F401
     group_norm,
     index_mul,
     lamb,
+    masters,
     mlp,
     norm,
     optimizers,

@@ -91,14 +91,16 @@ class Lists(Call):
         """Return the ApexScalar of a number, which `on_device` replaces if it is given."""
         return _abi.Scalar(value, None if on_device is None else self.scalar(name, on_device))
 
-    def for_each_slot(self, name: str, tensor: Tensor, written: bool = False) -> int | None:
-        """Return the address of an argument that holds one fp32 number for each slot."""
-        if not self._fits(tensor, torch.float32, self.slots):
+    def for_each_slot(
+        self, name: str, tensor: Tensor, written: bool = False, dtype: torch.dtype = torch.float32
+    ) -> int | None:
+        """Return the address of an argument that holds one number for each slot."""
+        if not self._fits(tensor, dtype, self.slots):
             raise RuntimeError(
-                f"{self.op}: {name} must be a torch.float32 tensor on {self.device} with one "
+                f"{self.op}: {name} must be a {dtype} tensor on {self.device} with one "
                 f"element for each of the {self.slots} tensors, but is {described(tensor)}."
             )
-        return None if self.is_meta else self.address(self._in_order(tensor, None, written))
+        return None if self.is_meta else self.address(self._in_order(tensor, None, written, dtype))
 
     def apply(self, name: str, *arguments: Any, lists: Sequence[int] | None = None) -> None:
         """Run an entry point on all lists and write back, or as one pass of several on `lists`."""
@@ -119,7 +121,7 @@ class Lists(Call):
     def write_back(self) -> None:
         for original, copy in self._written:
             # Past the version counter, as the kernels' own writes are.
-            original.data.copy_(copy if original.is_floating_point() else copy.round_())
+            original.data.copy_(copy if original.dtype is copy.dtype else copy.round_())
 
     def _fits(self, tensor: Any, dtype: torch.dtype, count: int) -> bool:
         return (
@@ -142,7 +144,8 @@ class Lists(Call):
         model = None if by_rows or any(t.shape != last.shape for t in tensors) else last
         self._sizes[slot] = last.numel()
         for index, tensor in enumerate(tensors):
-            tensor = self._in_order(tensor, model, self._access[index] == "w")
+            dtype = tensor.dtype if tensor.is_floating_point() else torch.float64
+            tensor = self._in_order(tensor, model, self._access[index] == "w", dtype)
             at = 2 * (slot * self.count + index)
             self._arrays[at], self._arrays[at + 1] = tensor.data_ptr(), DTYPES[tensor.dtype]
 
@@ -167,14 +170,15 @@ class Lists(Call):
                 )
         raise RuntimeError(f"{self.op}: tensor {slot} of list {index} is {problem}")
 
-    def _in_order(self, tensor: Tensor, model: Tensor | None, written: bool) -> Tensor:
+    def _in_order(
+        self, tensor: Tensor, model: Tensor | None, written: bool, dtype: torch.dtype
+    ) -> Tensor:
         """Return the tensor or a copy, in the model's memory order or else by rows."""
         if model is None:
             ready = tensor.is_contiguous()
         else:
             axes = zip(model.shape, model.stride(), tensor.stride())
             ready = all(size == 1 or wanted == stride for size, wanted, stride in axes)
-        dtype = tensor.dtype if tensor.is_floating_point() else torch.float64
         if ready and not tensor.is_neg() and tensor.dtype is dtype:
             return tensor
         if model is None:

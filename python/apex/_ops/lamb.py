@@ -13,6 +13,62 @@ from apex._ops._registry import define
 from apex._ops._settings import moments, step_count
 
 _G, _P, _M, _V, _COPY = range(5)
+# Sharded parameters have their norms summed between the passes.
+FIRST_PASS, SECOND_PASS, BOTH_PASSES = 1, 2, 3
+
+
+@define(
+    "(Tensor? skip, Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] m, Tensor(c!)[] v,"
+    " Tensor(d!)[] masters, Tensor(e!) norms, float lr, Tensor? device_lr, SymInt step,"
+    " Tensor? steps, float beta1, float beta2, float eps, bool bias_correction,"
+    " float weight_decay, bool grad_averaging, bool decoupled, Tensor norm, float max_grad_norm,"
+    " Tensor? inv_scale, bool use_nvlamb, int passes) -> ()"
+)
+def lamb_step(
+    skip: Tensor | None,
+    g: Tensors,
+    p: Tensors,
+    m: Tensors,
+    v: Tensors,
+    masters: Tensors,
+    norms: Tensor,
+    lr: float,
+    device_lr: Tensor | None,
+    step: int,
+    steps: Tensor | None,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    corrected: bool,
+    decay: float,
+    grad_averaging: bool,
+    decoupled: bool,
+    norm: Tensor,
+    max_grad_norm: float,
+    inv_scale: Tensor | None,
+    use_nvlamb: bool,
+    passes: int,
+) -> None:
+    """The optimizers' step. Unlike those of amp_C below, it leaves the gradients as they are."""
+    given = (g, masters, m, v, p) if masters else (g, p, m, v)
+    lists = Lists("LAMB", "rwwww", *given, beside=norms)
+    settings = _abi.Lamb(
+        moments(lists.op, beta1, beta2, eps, decoupled, corrected, decay),
+        *(grad_averaging, use_nvlamb or decay != 0, step_count(lists, step, corrected)),
+        None if steps is None else lists.for_each_slot("steps", steps, dtype=torch.int32),
+        lists.number("lr", lr, device_lr),
+        lists.number("norm", 0, norm),
+        _abi.Scalar(max_grad_norm),
+        lists.number("inv_scale", 1, inv_scale),
+        lists.for_each_slot("param_norms", norms[: lists.slots], written=True),
+        lists.for_each_slot("update_norms", norms[lists.slots :], written=True),
+        None if skip is None else lists.flag(skip),
+    )
+    if passes & FIRST_PASS:
+        lists.apply("apex_lamb_moments", settings)
+    if passes & SECOND_PASS:
+        lists.apply("apex_lamb_move", settings, lists=range(_P, lists.count))
+        lists.write_back()
 
 
 def _both_passes(lists: Lists, update: Any, lr: Any, use_nvlamb: bool) -> None:

@@ -72,6 +72,40 @@ def adam_capturable(
 
 
 @define(
+    "(Tensor flag, Tensor(a!)[] g, Tensor(b!)[] p, Tensor(c!)[] m, Tensor(d!)[] v,"
+    " Tensor(e!)[] masters, Tensor lr, float beta1, float beta2, float eps, Tensor steps,"
+    " bool decoupled, bool bias_correction, float weight_decay, Tensor inv_scale) -> ()"
+)
+def adam_step(
+    flag: Tensor,
+    g: Tensors,
+    p: Tensors,
+    m: Tensors,
+    v: Tensors,
+    masters: Tensors,
+    lr: Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    steps: Tensor,
+    decoupled: bool,
+    corrected: bool,
+    decay: float,
+    inv_scale: Tensor,
+) -> None:
+    given = (g, masters, m, v, p) if masters else (g, p, m, v)
+    lists = Lists("FusedAdam", "wwwww", *given, beside=flag)
+    state = _abi.StepState(
+        lists.scalar("lr", lr),
+        lists.for_each_slot("steps", steps, dtype=torch.int32),
+        lists.scalar("inv_scale", inv_scale),
+        lists.flag(flag),
+    )
+    settings = moments(lists.op, beta1, beta2, eps, decoupled, corrected, decay)
+    lists.apply("apex_adam_step", settings, state)
+
+
+@define(
     "(Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] m, Tensor(c!)[] v, Tensor(d!)[] copies, float lr,"
     " float beta1, float beta2, float eps, float grad_scale, Tensor? device_scale, SymInt step,"
     " bool eps_inside_sqrt, bool bias_correction, float weight_decay) -> ()"
@@ -139,7 +173,8 @@ def sgd(
 @define(
     "(Tensor flag, Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] buffers, Tensor(c!)[] copies,"
     " Tensor grad_norms, Tensor param_norms, float lr, float trust, float eps,"
-    " float weight_decay, float momentum, bool nesterov, bool is_skipped) -> ()"
+    " float weight_decay, float momentum, float dampening, bool nesterov, bool first_run,"
+    " bool decay_after_momentum, float scale, Tensor? device_scale, bool is_skipped) -> ()"
 )
 def lars(
     flag: Tensor,
@@ -154,17 +189,24 @@ def lars(
     eps: float,
     decay: float,
     momentum: float,
+    dampening: float,
     nesterov: bool,
+    first_run: bool,
+    decay_after_momentum: bool,
+    scale: float,
+    device_scale: Tensor | None,
     is_skipped: bool,
 ) -> None:
     lists = Lists("multi_tensor_lars", "rwww", g, p, buffers, *if_given(copies), beside=flag)
-    settings = _abi.Lars(
-        _abi.Momentum(lr, momentum, decay, nesterov, lists.flag(flag)),
+    step = _abi.Momentum(lr, momentum, decay, nesterov, lists.flag(flag))
+    factor = lists.number("scale", scale, device_scale)
+    settings = _abi.LarsStep(
+        _abi.Sgd(step, dampening, factor, first_run, decay_after_momentum),
         lists.for_each_slot("grad_norms", grad_norms),
         lists.for_each_slot("param_norms", param_norms),
         *(trust, eps, not is_skipped),
     )
-    lists.apply("apex_lars", settings)
+    lists.apply("apex_lars_step", settings)
 
 
 @define(

@@ -1,5 +1,6 @@
 """The casts of O1 and O4: torch's autocast, left switched on for one type of device.
 
+_rules.py keeps it from narrowing what has nothing to do with the model.
 Its cache of cast weights stays off, because only the end of a `with` block would clear it.
 """
 
@@ -34,9 +35,12 @@ _ABSENT = object()
 class Casts:
     """The changes to torch that the casts need, from construction until `close`."""
 
-    def __init__(self, device: str, dtype: torch.dtype, allow_banned: bool) -> None:
-        self.device, self.dtype, self.allow_banned = device, dtype, allow_banned
-        self._library = _rules.register(device, allow_banned)
+    def __init__(
+        self, device: str, dtype: torch.dtype, allow_banned: bool, knows_models: bool
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self.allow_banned, self.knows_models = allow_banned, knows_models
+        self._library = _rules.register(device, allow_banned, knows_models)
         self._replaced: list[tuple[Any, str, Any]] = []
         # Autocast would otherwise also cast the operators that make up each derivative.
         for name in ("backward", "grad") if torch_is_before(2, 3) else ("_engine_run_backward",):
@@ -88,11 +92,13 @@ def check(device: str, dtype: torch.dtype) -> None:
         )
 
 
-def start(device: str, dtype: torch.dtype, allow_banned: bool = False) -> None:
+def start(
+    device: str, dtype: torch.dtype, allow_banned: bool = False, knows_models: bool = True
+) -> None:
     global current
     check(device, dtype)
     stop()
-    current = Casts(device, dtype, allow_banned)
+    current = Casts(device, dtype, allow_banned, knows_models)
     amp_dtypes[device] = dtype
     join_thread()
 
@@ -114,8 +120,7 @@ def join_thread() -> None:
     """
     if _thread.casts is current:
         return
-    torch.autocast_increment_nesting()
-    if torch.autocast_decrement_nesting() > 0:
+    if _rules.is_in_block():
         return
     _leave_thread()
     if current is not None:
@@ -152,6 +157,11 @@ def block(dtype: torch.dtype | None) -> AbstractContextManager[Any]:
     if current is None:
         return nullcontext()
     return torch.autocast(current.device, dtype or current.dtype, dtype is not None, False)
+
+
+def throughout() -> AbstractContextManager[Any]:
+    """Return the context of a model's forward, where the casts that are on reach every operator."""
+    return block(active_dtype())
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from apex._autocast_utils import _16_BIT
 from apex._compat import is_compiling
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state
+from apex.amp._precision import take_loaded_digits
 from apex.amp._properties import Properties
 
 # The wrappers that have run one of amp's models.
@@ -95,7 +96,7 @@ def _before_forward(model: nn.Module) -> None:
     if casts is not None and casts.device == "cpu":
         first = next(model.parameters(), None)
         if first is not None and first.is_cuda:  # it has moved since `initialize`
-            _casts.start("cuda", casts.dtype, casts.allow_banned)
+            _casts.start("cuda", casts.dtype, casts.allow_banned, casts.knows_models)
     _casts.join_thread()
     if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
         _ddp_wrappers.add(wrapper)
@@ -121,7 +122,8 @@ def _forward(
         _before_forward(model)
     if input_type is not None:
         args, kwargs = applier((args, kwargs), partial(to_type, input_type))
-    output = forward(*args, **kwargs)
+    with _casts.throughout():
+        output = forward(*args, **kwargs)
     return output if output_type is None else applier(output, partial(to_type, output_type))
 
 
@@ -190,6 +192,7 @@ def _cast(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool) -> No
     for module in model.modules():
         if dtype in _16_BIT and not _was_cast(module):
             nn.Module._register_state_dict_hook(module, _report_fp32)  # a ScriptModule's refuses
+            nn.Module._register_load_state_dict_pre_hook(module, take_loaded_digits, True)
         if keep_batchnorm_fp32 and isinstance(module, _BatchNorm):
             params = list(module.parameters(recurse=False))
             spared.update([*params, *(p.grad for p in params), *module.buffers(recurse=False)])

@@ -1,4 +1,4 @@
-"""A 16-bit parameter and its fp32 master."""
+"""A 16-bit parameter and its fp32 master, and the gradients between the two."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 import amp_C
+from apex.amp._precision import precise
 from apex.amp.scaler import is_plain
 from apex.multi_tensor_apply import multi_tensor_applier
+from apex.optimizers._masters import follow_device, new_master
 
 
-def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Copy each (source, target) in a few launches, unseen by autograd's version counters."""
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for source, target in pairs:
@@ -25,34 +27,32 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
             multi_tensor_applier(amp_C.multi_tensor_scale, flag, [flat[0::2], flat[1::2]], 1.0)
 
 
-def _merged(precise: Tensor, rounded: Tensor) -> Tensor:
-    """Return `rounded` in fp32, with the further digits of `precise` wherever the two agree."""
-    return torch.where(precise.to(rounded.dtype) == rounded, precise, rounded)
+def _merged(wide: Tensor, rounded: Tensor) -> Tensor:
+    """Return `rounded` in fp32, with the further digits of `wide` wherever the two agree."""
+    return torch.where(wide.to(rounded.dtype) == rounded, wide, rounded)
 
 
 class Pair:
-    """Keeps a master in line with what a script does to the model's weight and gradient."""
+    """Keeps a master in line with what a script does to the model's gradient."""
 
     def __init__(self, param: Tensor) -> None:
         self.param = param
-        # From the rounded weight: a broadcast of the model then gives all ranks the same masters.
-        self.master = nn.Parameter(param.detach().float(), param.requires_grad)
+        values = precise.get(param, param)
+        values = values if values.shape == param.shape else param
+        self.master = nn.Parameter(new_master(param).copy_(values.detach()), param.requires_grad)
         vars(self.master).update(vars(param))
+        precise[param] = self.master.detach()
         self.optimizers = 0
-        self._version = param._version
         # The model's gradient and its version when last seen. Weak, so that zero_grad frees it.
         self._seen: tuple[weakref.ref[Tensor], int] | None = None
 
-    def follow_weight(self, *, force: bool) -> None:
-        """Take over a change of the weight. Only `force` finds one that went through `.data`."""
+    def follow_parameter(self) -> None:
+        """The parameter may have been moved, frozen or thawed."""
         param, master = self.param, self.master
         if master.device != param.device:
-            master.grad = self._seen = None
-            master.data = master.data.to(param.device)
+            follow_device(param, master)
+            precise[param], self._seen = master.detach(), None
         master.requires_grad = param.requires_grad
-        if force or param._version != self._version:
-            master.data.copy_(_merged(master.data, param.data))
-            self._version = param._version
 
     def follow_grad(self) -> None:
         """Take over a change of the gradient: model.zero_grad(), clipping, a plain backward."""
@@ -91,4 +91,4 @@ def show_grads(pairs: Iterable[Pair]) -> None:
         elif own is not None:
             pair.param.grad = own.to(pair.param.dtype)
         pair.note_grad()
-    copy_all(copies)
+    _copy_all(copies)

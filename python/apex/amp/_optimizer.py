@@ -10,14 +10,16 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from apex._autocast_utils import _16_BIT
 from apex.amp import _casts
 from apex.amp._amp_state import maybe_print
 from apex.amp._gradients import ScaledGradients
-from apex.amp._masters import Pair, copy_all
+from apex.amp._masters import Pair
+from apex.amp._precision import precise, replicas_differ
 from apex.amp.scaler import LossScaler
+from apex.optimizers._masters import Masters, check_saved, load_saved, swap_in
 
 Method = Callable[..., Any]
 MASTERS_KEY = "amp_master_params"
@@ -54,8 +56,9 @@ class Stash:
         self.scaled: ScaledGradients | None = None
         self._pairs: dict[Tensor, Pair] = {}  # by master
         self._shared: dict[Tensor, Pair] | None = None  # by parameter; None without masters
-        # Loading or broadcasting a model leaves no trace, so the masters start out in doubt.
-        self._in_doubt = True
+        self._sync = Masters()
+        # Whether there are masters that have not been compared with those of the other ranks.
+        self._has_new_masters = False
         for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
             self._wrap(name, getattr(self, f"_{name}"))
         self.optimizer._amp_stash = self
@@ -106,6 +109,7 @@ class Stash:
 
     def _add_masters(self) -> None:
         assert self._shared is not None
+        self._reconcile()
         masters = {}
         for param in self._params():
             if param.dtype in _16_BIT and param not in masters:
@@ -115,13 +119,9 @@ class Stash:
                 pair.optimizers += 1
                 masters[param] = pair.master
                 self._pairs[pair.master] = pair
-        self._swap(masters, with_state=True)
-        self._in_doubt = True
-        state = (
-            value for m in masters.values() for value in self.optimizer.state.get(m, {}).values()
-        )
-        if any(isinstance(value, Tensor) and value.dtype in _16_BIT for value in state):
-            self._recast_state()
+        swap_in(self.optimizer, masters)
+        self._has_new_masters |= bool(masters)
+        self._reconcile()
 
     def _recast_state(self) -> None:
         # Loading casts the state as each class of optimizer needs it. Newer PyTorch warns
@@ -136,37 +136,45 @@ class Stash:
         for master, pair in self._pairs.items():
             pair.param.grad = None
             pair.param.data = master.data
-        self._swap({master: pair.param for master, pair in self._pairs.items()}, with_state=True)
+            precise.pop(pair.param, None)
+        swap_in(self.optimizer, {master: pair.param for master, pair in self._pairs.items()})
         self._pairs, self._shared, self.scaled, self.already_patched = {}, None, None, False
-
-    def _swap(self, replacements: dict[Tensor, Tensor], *, with_state: bool = False) -> None:
-        for group in self.optimizer.param_groups:
-            # In place, since LBFGS holds on to the list.
-            group["params"][:] = [replacements.get(p, p) for p in group["params"]]
-        state = self.optimizer.state
-        for old, new in replacements.items() if with_state else ():
-            if old in state:
-                state[new] = state.pop(old)
 
     @contextmanager
     def _model_in_groups(self) -> Iterator[None]:
-        self._swap({master: pair.param for master, pair in self._pairs.items()})
+        swap_in(self.optimizer, {master: param for param, master in self._weights()}, False)
         try:
             yield
         finally:
-            self._swap({pair.param: master for master, pair in self._pairs.items()})
+            swap_in(self.optimizer, dict(self._weights()), False)
+
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        return [(pair.param, master) for master, pair in self._pairs.items()]
 
     @torch._disable_dynamo
     def follow_model(self) -> None:
-        """Bring the masters up to date with what the script has done to the model."""
+        """Pass on what the script has done to the model or to the masters."""
+        self._reconcile()
+        for pair in self._pairs.values() if self.scaled is None else ():
+            pair.follow_grad()
+
+    @torch._disable_dynamo
+    def _reconcile(self, *_: Any) -> None:
         for pair in self._pairs.values():
-            pair.follow_weight(force=self._in_doubt)
-            if self.scaled is None:
-                pair.follow_grad()
+            pair.follow_parameter()
+        self._sync.reconcile(self._weights())
 
     @torch._disable_dynamo
     def _write_model(self, *_: Any) -> None:
-        copy_all((master, pair.param) for master, pair in self._pairs.items())
+        self._sync.publish(self._weights())
+
+    @torch._disable_dynamo
+    def _agree_with_replicas(self) -> None:
+        """Where their further digits differ, all ranks do without them."""
+        self._has_new_masters = False
+        if replicas_differ([pair.param for pair in self._pairs.values()], list(self._pairs)):
+            for param, master in self._weights():
+                master.data.copy_(param.data)
 
     # The two ends of `scale_loss`
 
@@ -180,7 +188,7 @@ class Stash:
             return
         for param in own:
             if pair := self._pairs.get(param):
-                pair.follow_weight(force=self._in_doubt)
+                pair.follow_parameter()
                 pair.follow_grad()
         pairs = [self._pairs[param] for param in own if param in self._pairs]
         self.scaled = ScaledGradients([p for p in own if p not in self._pairs], pairs, scaler)
@@ -210,23 +218,26 @@ class Stash:
             args = self._guarded(closure), *args[1:]
         if closure is not None:
             self.follow_model()
-        self._in_doubt = False
+        if self._has_new_masters:
+            self._agree_with_replicas()
 
         with _casts.block(None), ExitStack() as stack:
-            hooks = getattr(self.optimizer, "_optimizer_step_post_hooks", None)
-            if self._pairs and hooks is not None and (hooks or _global_optimizer_post_hooks):
-                # The script's hooks must see the model after the step.
+            is_hooked = bool(self._pairs) and _has_step_hooks(self.optimizer)
+            if is_hooked:
+                # The script's hooks may write the model, and must see it after the step.
+                stack.enter_context(self.optimizer.register_step_pre_hook(self._reconcile))
                 first = stack.enter_context(
                     self.optimizer.register_step_post_hook(self._write_model)
                 )
-                hooks.move_to_end(first.id, last=False)
+                self.optimizer._optimizer_step_post_hooks.move_to_end(first.id, last=False)
             try:
                 result = step(*args, **kwargs)
             except _ClosureOverflow as overflow:
                 return self._skip(*overflow.args)
-            for pair in self._pairs.values():
-                pair.follow_weight(force=False)  # a hook may have written to the model
-            self._write_model()
+            if is_hooked:
+                self._reconcile()
+            else:
+                self._write_model()
         self._drop_master_grads()
         return result
 
@@ -300,20 +311,21 @@ class Stash:
     def _load_state_dict(self, load_state_dict: Method, state_dict: dict[str, Any]) -> Any:
         params = dict(enumerate(self._params()))
         saved = state_dict.get(MASTERS_KEY, {})
-        masters = [(params[i], value) for i, value in saved.items() if params.get(i) in self._pairs]
-        for master, value in masters:
-            if master.shape != value.shape:
-                raise ValueError(
-                    f"The checkpoint has a master weight of shape {list(value.shape)} where the "
-                    f"optimizer has {list(master.shape)}. Give it the same parameters, in the "
-                    "same order."
-                )
+        indices = [index for index in saved if params.get(index) in self._pairs]
+        masters, values = [params[i] for i in indices], [saved[i] for i in indices]
+        check_saved(masters, values)
         result = load_state_dict({k: v for k, v in state_dict.items() if k != MASTERS_KEY})
-        for master, value in masters:
-            master.data.copy_(value)
-        # They are compared with the model only at their next use, as it may be loaded second.
-        self._in_doubt = True
+        load_saved(self._sync, masters, values)
         return result
+
+
+def _has_step_hooks(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_optimizer_step_post_hooks") and bool(
+        optimizer._optimizer_step_post_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or _global_optimizer_post_hooks
+        or _global_optimizer_pre_hooks
+    )
 
 
 @torch._disable_dynamo

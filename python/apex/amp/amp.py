@@ -101,7 +101,7 @@ def init(
     """
     handle = AmpHandle(properties_of("O1", loss_scale=loss_scale).loss_scale, enabled)
     if enabled:
-        _casts.start(device_of([]), torch.float16, allow_banned)
+        _casts.start(device_of([]), torch.float16, allow_banned, knows_models=False)
     else:
         _casts.stop()
     _amp_state.handle = handle

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.amp import _casts, _initialize
+from apex.amp import _casts, _initialize, _precision, _rules
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._masters import Pair
 from apex.amp._optimizer import Stash, find_stash, innermost
@@ -113,13 +113,20 @@ def initialize(
     stashes = [find_stash(optimizer) or Stash(optimizer) for optimizer in optimizers]
     for stash in stashes:
         stash.release()
+    originals = {}
     for model in models:
+        if properties.master_weights:
+            originals.update(_precision.remember(model))
         _initialize.prepare(model, properties, cast_model_outputs)
+    _precision.precise.update(originals)
     pairs: dict[Tensor, Pair] = {}
     for stash in stashes:
         stash.loss_scalers = scalers
         stash.adopt(pairs if properties.master_weights else None)
+    _precision.set_aside(originals)
     if properties.patch_torch_functions:
+        trained = [model.parameters() for model in models] + [s.model_params() for s in stashes]
+        _rules.model_parameters.update((param, None) for each in trained for param in each)
         _casts.start(_initialize.device_of(models), properties.patch_torch_functions_type)
         _amp_state.handle = AmpHandle(properties.loss_scale)
     settings = ", ".join(f"{name}={value}" for name, value in properties.options.items())

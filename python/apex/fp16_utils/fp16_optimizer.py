@@ -11,12 +11,13 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apex._autocast_utils import _16_BIT
 from apex._ops import operator
-from apex._optimizer_wrapper import Group, OptimizerWrapper
-from apex.fp16_utils.fp16util import clip_grad_norm, master_params_to_model_params
+from apex._optimizer_wrapper import MasterWrapper
+from apex.fp16_utils.fp16util import clip_grad_norm
 from apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler, checked_scale
+from apex.optimizers._masters import check_saved, follow_device, load_saved, new_master, swap_in
 
-_16_BIT = torch.float16, torch.bfloat16
 _PLAIN_KEYS = "dynamic_loss_scale", "overflow", "first_closure_call_this_step"
 _KEYS = "loss_scaler", *_PLAIN_KEYS, "optimizer_state_dict", "fp32_from_fp16"
 
@@ -38,14 +39,11 @@ def _grads_in_place(params: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     return [(param.grad, param.grad) for param in params if param.grad is not None]
 
 
-class FP16_Optimizer(OptimizerWrapper):
+class FP16_Optimizer(MasterWrapper):
     """Puts fp32 masters in place of an optimizer's fp16 and bf16 parameters.
 
     Call `backward(loss)` on this object instead of `loss.backward()`.
     """
-
-    _wrapped_name = "optimizer"
-    optimizer: torch.optim.Optimizer
 
     def __init__(
         self,
@@ -70,8 +68,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self.fp16_groups: list[list[Tensor]] = []
         self.fp32_from_fp16_groups: list[list[Tensor]] = []
         self.fp32_from_fp32_groups: list[list[Tensor]] = []
-        for group in self.param_groups:
-            self._make_masters(group)
+        self._make_masters()
 
     @property
     def all_fp16_params(self) -> list[Tensor]:
@@ -97,15 +94,6 @@ class FP16_Optimizer(OptimizerWrapper):
         if self.verbose:
             print(msg)
 
-    def add_param_group(self, param_group: Group) -> None:
-        params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else list(params)
-        # The wrapped optimizer knows these only by their masters.
-        if not set(self.all_fp16_params).isdisjoint(params):
-            raise ValueError("Some parameters appear in more than one parameter group.")
-        self.optimizer.add_param_group({**param_group, "params": params})
-        self._make_masters(self.param_groups[-1])
-
     def zero_grad(self, set_grads_to_None: bool = False, set_to_none: bool = False) -> None:
         """Reset the gradients of the model and the masters. `set_to_none` is torch's spelling."""
         for param in (*self.all_fp16_params, *self._optimized()):
@@ -127,6 +115,7 @@ class FP16_Optimizer(OptimizerWrapper):
             if self.loss_scale != self._unscaled_by:
                 _scale(_grads_in_place(self.all_fp16_params), self.loss_scale / self._unscaled_by)
             self._unscaled_by = None
+        self._make_masters()
         self.loss_scaler.backward(loss, retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
@@ -134,8 +123,10 @@ class FP16_Optimizer(OptimizerWrapper):
     @torch.no_grad()
     def update_master_grads(self) -> None:
         """Unscale the model's gradients into the masters', set `overflow`, and adapt the scale."""
+        self._make_masters()
         pairs = _grads_in_place(self.all_fp32_from_fp32_params)
-        for param, master in zip(self.all_fp16_params, self.all_fp32_from_fp16_params):
+        for param, master in self._weights():
+            follow_device(param, master)
             if param.grad is None:
                 master.grad = None
             elif param.grad.is_sparse:
@@ -165,6 +156,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step the masters and round them into the model. After an overflow, do nothing."""
+        self._reconcile()
         if closure is not None:
             result = self._step_with_closure(closure)
         elif self.overflow:
@@ -176,6 +168,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return result
 
     def state_dict(self) -> dict[str, Any]:
+        self._reconcile()
         return {
             "loss_scaler": copy.copy(self.loss_scaler),
             **{key: getattr(self, key) for key in _PLAIN_KEYS},
@@ -191,47 +184,42 @@ class FP16_Optimizer(OptimizerWrapper):
                 "Load a plain optimizer's into that optimizer, before wrapping it."
             )
         saved = list(chain.from_iterable(state_dict["fp32_from_fp16"]))
+        self._make_masters()
         masters = self.all_fp32_from_fp16_params
-        if [tensor.shape for tensor in saved] != [master.shape for master in masters]:
-            raise ValueError(
-                f"The checkpoint's {len(saved)} master weights do not have the shapes of these "
-                f"{len(masters)}. Give the optimizer the same 16-bit parameters, in the same order."
-            )
+        check_saved(masters, saved)
         scaler = _own_scaler(state_dict["loss_scaler"], state_dict["dynamic_loss_scale"])
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         self.loss_scaler = scaler
         for key in _PLAIN_KEYS:
             setattr(self, key, state_dict[key])
-        for master, tensor in zip(masters, saved):
-            master.data.copy_(tensor.detach())
+        load_saved(self._sync, masters, saved)
 
     def _optimized(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _make_masters(self, group: Group) -> None:
-        halves, masters, others = [], [], []
-        for index, param in enumerate(group["params"]):
-            if not param.requires_grad:
-                continue
-            if param.dtype not in _16_BIT:
-                others.append(param)
-                continue
-            master = param.detach().float().requires_grad_()
-            # In place, since LBFGS keeps this list under another name.
-            group["params"][index] = master
-            if param in self.state:
-                self.state[master] = {
-                    key: value.float() if getattr(value, "dtype", None) in _16_BIT else value
-                    for key, value in self.state.pop(param).items()
-                }
-            halves.append(param)
-            masters.append(master)
-        self.fp16_groups.append(halves)
-        self.fp32_from_fp16_groups.append(masters)
-        self.fp32_from_fp32_groups.append(others)
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self.all_fp16_params, self.all_fp32_from_fp16_params))
+
+    def _make_masters(self) -> None:
+        """A frozen parameter gets none until it is thawed."""
+        owners = {master: param for param, master in self._weights()}
+        known = {*owners, *self.all_fp32_from_fp32_params}
+        new = [param for param in self._optimized() if param.requires_grad and param not in known]
+        if not new and len(self.fp16_groups) == len(self.param_groups):
+            return
+        self._reconcile()
+        masters = {p: new_master(p).requires_grad_() for p in new if p.dtype in _16_BIT}
+        swap_in(self.optimizer, masters)
+        owners.update((master, param) for param, master in masters.items())
+        others = known.union(new).difference(owners)
+        groups = [group["params"] for group in self.param_groups]
+        self.fp32_from_fp16_groups[:] = [[p for p in each if p in owners] for each in groups]
+        self.fp16_groups[:] = [[owners[p] for p in each] for each in self.fp32_from_fp16_groups]
+        self.fp32_from_fp32_groups[:] = [[p for p in each if p in others] for each in groups]
+        self._reconcile()
 
     def _master_params_to_model_params(self) -> None:
-        master_params_to_model_params(self.all_fp16_params, self.all_fp32_from_fp16_params)
+        self._sync.publish(self._weights())
 
     def _step_with_closure(self, closure: Callable[[], Any]) -> Any:
         def evaluate() -> Any:
@@ -242,6 +230,7 @@ class FP16_Optimizer(OptimizerWrapper):
                 tried = self.loss_scale
                 loss = closure()
                 if not self.overflow:
+                    self._reconcile()
                     return loss
                 if self.loss_scale >= tried:
                     raise FloatingPointError(

@@ -1,9 +1,14 @@
-"""What the fused optimizers share."""
+"""The core of the fused optimizers. A subclass gives its defaults, its state's keys and `_update`.
+
+All that belongs to a parameter is in `state[param]`, and every setting is in its group. That is
+what torch.distributed.checkpoint, ZeRO and DeepSpeed carry.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Callable, Optional
 
 import torch
@@ -12,22 +17,22 @@ from torch import Tensor
 from apex import _fast
 from apex._compat import is_compiling, outside_old_graphs
 from apex.multi_tensor_apply import multi_tensor_applier
-from apex.optimizers._batches import Batch, split, split_by_kind
-from apex.optimizers._settings import check_settings, check_whole_tensors
+from apex.optimizers import _checkpoints, _counts
+from apex.optimizers._batches import Batch, Group, State, Work, divide
+from apex.optimizers._scalars import WARM_UP, Packs, refuse_capture
+from apex.optimizers._settings import check_settings, check_whole_tensors, complete
+from apex.optimizers._step import Step
 
-Group = dict[str, Any]
-State = dict[str, Any]
 Closure = Optional[Callable[[], Any]]
-Work = list[tuple[Group, list[Batch]]]
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.float64}
-# Settings of torch.optim that change the arithmetic, and that no fused optimizer has.
-_FOREIGN_SETTINGS = ("amsgrad", "maximize", "lr_decay")
 
 
 class FusedOptimizer(torch.optim.Optimizer):
     # The tensors that each parameter has in `state`. They start as zeros.
     _state_keys: tuple[str, ...] = ()
+    # Whether the rule needs the number of the step.
+    _counts_steps = False
     # Whether a parameter's step depends on its norm, or its gradient's.
     _is_layerwise = False
     # Attributes that a copy or a pickle keeps, besides those that torch keeps.
@@ -39,11 +44,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             cls.step = outside_old_graphs(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], defaults: Group, set_grad_none: bool) -> None:
-        super().__init__(params, defaults)
+        self._packs = Packs()
+        super().__init__(params, {**defaults, "maximize": False})
         self.set_grad_none = set_grad_none
         # Subclasses pass this as the flag of `amp_C` functions.
-        devices = (p.device for p in self._parameters_in_order() if not p.is_meta)
-        self._dummy_overflow_buf = new_flag(next(devices, "cpu"))
+        devices = (p.device for group in self.param_groups for p in group["params"])
+        self._dummy_overflow_buf = new_flag(next((d for d in devices if d.type != "meta"), "cpu"))
 
     def add_param_group(self, param_group: Group) -> None:
         check_settings(self.defaults, param_group)
@@ -54,28 +60,62 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_whole_tensors(type(self).__name__, group["params"])
             self.param_groups.append(group)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            **{name: getattr(self, name) for name in self._attributes},
-        }
-
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients: to None or to zeros, by default as `set_grad_none` says."""
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def _parameters_in_order(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    # A step
+
+    @outside_old_graphs
+    @torch.no_grad()
+    def step(self, closure: Closure = None) -> Any:
+        """Update the parameters that have a gradient, and return the closure's loss."""
+        loss = evaluate(closure)
+        self._step(self._gather(), Step(self), self._update)
+        return loss
+
+    def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
+        """Apply the rule. `count` is the number of this step, if the class counts them."""
+        raise NotImplementedError
+
+    def _survey(self, step: Step, batches: list[Batch]) -> None:
+        """Look at the batches of all groups, before any is updated."""
 
     def _state_dtype(self, param: Tensor) -> torch.dtype:
-        return param.dtype
+        """16 bits would lose the squares of small gradients, and any slow decay."""
+        return torch.promote_types(param.dtype, torch.float32)
 
-    def _kinds(self, params: list[Tensor], states: list[State]) -> Sequence[Hashable]:
-        """Return for each parameter what it must have in common with the rest of its batch."""
-        return [None] * len(params)
+    def _step(self, work: Work, step: Step, update: Callable[..., None]) -> None:
+        self._survey(step, [batch for _, batches in work for batch in batches])
+        # DeepSpeed puts parts of the model into the groups by turns.
+        is_partial = len(self.state) > sum(len(group["params"]) for group in self.param_groups)
+        for group, batches in work:
+            complete(group, self.defaults, self.defaults)
+            if group["maximize"]:
+                batches = [_negated(batch) for batch in batches]
+            self._step_group(step, group, batches, is_partial, partial(update, step, group))
 
-    def _masters_of(self, group_index: int) -> list[Tensor | None] | None:
-        return None
+    def _step_group(
+        self, step: Step, group: Group, batches: list[Batch], is_partial: bool, update: Any
+    ) -> None:
+        if not self._counts_steps:
+            for batch in batches:
+                update(batch, None)
+            return
+        for batch in batches if group["bias_correction"] else ():
+            remedy = "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb."
+            refuse_capture(batch.device, "its count is on the host, and would not advance", remedy)
+        _counts.step_on_host(self.state, group, batches, is_partial, update)
+
+    def _apply(
+        self, function: Callable[..., Any], lists: list[list[Tensor]], *settings: Any
+    ) -> Any:
+        """Call an `amp_C` function with `_dummy_overflow_buf`, or its like on the lists' device."""
+        flag, device = self._dummy_overflow_buf, lists[0][0].device
+        flag = flag if flag.device == device else new_flag(device)
+        return multi_tensor_applier(function, flag, lists, *settings)
+
+    # The batches of a step
 
     def _gather(self) -> Work:
         """Return the batches of each group that has parameters, and create missing state."""
@@ -92,8 +132,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                         "Give their parameters to an optimizer of torch.optim."
                     )
         return [
-            (group, self._batches(group["params"], grads[index], self._masters_of(index)))
-            for index, group in enumerate(self.param_groups)
+            (group, self._batches([each, group["params"]]))
+            for group, each in zip(self.param_groups, grads)
             if group["params"]
         ]
 
@@ -102,7 +142,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if is_compiling() or type(self.state) not in (dict, defaultdict):
             return None
         work, position = [], 0
-        for index, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if not group["params"]:
                 continue
             if not (found := _fast.gradients(group["params"])):
@@ -111,84 +151,100 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not (found := _fast.states(params, self.state, self._state_keys, position)):
                 return None
             states, columns, position = found
-            lists = [_fast.GradientsOf(params), params, *columns]
-            if (masters := self._masters_of(index)) is not None:
-                if len(masters) != len(params):
-                    masters = [m for m, p in zip(masters, group["params"]) if p.grad is not None]
-                lists.append(masters)
-            work.append((group, split_by_kind(lists, self._kinds(params, states))))
+            grads: Any = _fast.GradientsOf(params)
+            batch = Batch([grads, params, *columns], states)
+            work.append((group, [batch] if params else []))
         return work
 
-    def _batches(
-        self, params: list[Tensor], grads: list[Any], masters: list[Any] | None
-    ) -> list[Batch]:
-        lists = [grads, params] if masters is None else [grads, params, masters]
-        if any(grad is None for grad in grads):
-            lists = [[t for t, grad in zip(each, grads) if grad is not None] for each in lists]
-        params = lists[1]
+    def _batches(self, lists: list[list[Any]]) -> list[Batch]:
+        """Take gradients, some of them None, then parameters, then any lists to go last."""
+        if any(grad is None for grad in lists[0]):
+            lists = [[t for t, grad in zip(each, lists[0]) if grad is not None] for each in lists]
+        params, first = lists[1], self._state_keys[0]
         states = [self.state[param] for param in params]
-        fresh = [self._state_keys[0] not in state for state in states]
-        if any(fresh):
-            for param, state in zip(params, states):
-                for key in self._state_keys:
-                    if key not in state:
-                        state[key] = torch.zeros_like(param, dtype=self._state_dtype(param))
-        lists[2:2] = [[state[key] for state in states] for key in self._state_keys]
-        return split(lists, fresh, self._kinds(params, states))
+        fresh = [first not in state for state in states]
+        for param, state in zip(params, states) if any(fresh) else ():
+            if first not in state:
+                self._start_state(param, state)
+        columns = [[state[key] for state in states] for key in self._state_keys]
+        whole = Batch([*lists[:2], *columns, *lists[2:]], states)
+        parts = divide(whole, list(zip([param.get_device() for param in params], fresh)))
+        return [Batch(part.lists, part.states, key[1]) for key, part in parts.items()]
 
-    def _apply(
-        self, function: Callable[..., Any], lists: list[list[Tensor]], *settings: Any
-    ) -> Any:
-        """Call an `amp_C` function with `_dummy_overflow_buf`, or its like on the lists' device."""
-        flag, device = self._dummy_overflow_buf, lists[0][0].device
-        flag = flag if flag.device == device else new_flag(device)
-        return multi_tensor_applier(function, flag, lists, *settings)
+    def _start_state(self, param: Tensor, state: State) -> None:
+        refuse_capture(param.device, "each replay would make the state anew", WARM_UP)
+        if self._counts_steps:
+            state.setdefault("step", 0)
+        for key in self._state_keys:
+            if key not in state:
+                state[key] = torch.zeros_like(param, dtype=self._state_dtype(param))
+
+    # Checkpoints and copies
+
+    def state_dict(self) -> dict[str, Any]:
+        def add(_: Any, checkpoint: dict[str, Any]) -> None:
+            for saved, group in zip(checkpoint["param_groups"], self.param_groups):
+                self._add_to_checkpoint(checkpoint["state"], saved, group)
+
+        # As a hook, so that the user's hooks see all of it.
+        with self.register_state_dict_post_hook(add, prepend=True):
+            return super().state_dict()
+
+    def _add_to_checkpoint(self, states: dict[Any, State], saved: Group, group: Group) -> None:
+        if isinstance(group.get(_counts.COUNTED), int):
+            saved[_counts.HIGHEST] = _counts.highest_of(
+                [states.get(i, {}) for i in saved["params"]]
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint in Apex's layout, or one of the matching class of torch.optim."""
-        # torch would cast the state to its parameter's dtype, and check no shape, so the tensors
-        # go round it. The hooks run after the user's pre-hooks and before the user's post-hooks.
-        kept: list[tuple[Tensor, str, Tensor]] = []
+        """Load a checkpoint of this class, of Apex's, or of the matching class of torch.optim."""
+        _checkpoints.load(self, state_dict, super().load_state_dict)
 
-        def take_out(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            states = {index: dict(state) for index, state in checkpoint["state"].items()}
-            groups = [dict(group) for group in checkpoint["param_groups"]]
-            if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
-                return checkpoint  # torch reports this
-            for saved, own in zip(groups, self.param_groups):
-                saved_states = [states.get(index, {}) for index in saved["params"]]
-                self._adapt_group(saved, saved_states, own["params"])
-                for param, state in zip(own["params"], saved_states):
-                    for key in self._state_keys:
-                        if (value := state.pop(key, None)) is not None:
-                            kept.append(
-                                (param, key, copy_for(param, value, self._state_dtype(param), key))
-                            )
-            return {**checkpoint, "state": states, "param_groups": groups}
-
-        def put_back(_: Any) -> None:
-            for param, key, value in kept:
-                self.state[param][key] = value
-
-        with (
-            self.register_load_state_dict_pre_hook(take_out),
-            self.register_load_state_dict_post_hook(put_back, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
+    def _fit_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
         """Fit a checkpoint's group and states, which are copies, to this class, or raise."""
-        for name in _FOREIGN_SETTINGS:
-            if group.get(name):
-                raise ValueError(
-                    f"The checkpoint was saved with {name}={group[name]}, which "
-                    f"{type(self).__name__} lacks. Resume it with the class that saved it."
-                )
-        for key, value in self.defaults.items():
-            group.setdefault(key, value)
-        for key in ("lr", "step"):
-            if isinstance(group.get(key), Tensor):
-                group[key] = group[key].item()
+        if self._counts_steps:
+            key = self._state_keys[0]
+            pairs = zip(states, (self.state.get(param, {}) for param in params))
+            are_live = all(saved.get(key) is own.get(key) for saved, own in pairs)
+            _counts.fit(group, states, are_live)
+        else:
+            for state in states:
+                state.pop("step", None)  # torch's Adagrad counts steps for its lr_decay
+
+    def _take_state(self, param: Tensor, saved: State) -> State:
+        """Take out of a checkpoint's state what torch must not cast, and return copies of it."""
+        saved.pop(_checkpoints.MASTER, None)
+        return {
+            key: _checkpoints.copy_for(param, value, self._state_dtype(param), key)
+            for key in self._state_keys
+            if (value := saved.pop(key, None)) is not None
+        }
+
+    def _receive(self, taken: dict[Tensor, State]) -> None:
+        for param, state in taken.items():
+            self.state[param].update(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **super().__getstate__(),
+            **{name: getattr(self, name) for name in self._attributes},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._packs = Packs()
+        # Release 0.1 pickled attributes for what is now in the groups and the state.
+        moved = [name for name in state if isinstance(getattr(type(self), name, None), property)]
+        super().__setstate__({name: value for name, value in state.items() if name not in moved})
+        if "maximize" not in self.defaults:
+            self.defaults["maximize"] = False
+            for name in moved:
+                setattr(self, name, state[name])
+            FusedOptimizer.load_state_dict(self, FusedOptimizer.state_dict(self))
+
+
+def _negated(batch: Batch) -> Batch:
+    grads = list(torch._foreach_neg(list(batch.lists[0])))
+    return Batch([grads, *batch.lists[1:]], batch.states, batch.is_fresh)
 
 
 def evaluate(closure: Closure) -> Any:
@@ -198,20 +254,5 @@ def evaluate(closure: Closure) -> Any:
         return closure()
 
 
-def refuse_amsgrad(amsgrad: bool, name: str) -> None:
-    if amsgrad:
-        raise RuntimeError(f"{name} has no AMSGrad variant. Use torch.optim.Adam for it.")
-
-
 def new_flag(device: torch.device | str) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=device)
-
-
-def copy_for(param: Tensor, saved: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Return a checkpoint's tensor with the device and memory order of its parameter."""
-    if saved.shape != param.shape:
-        raise ValueError(
-            f"The checkpoint's {name} has shape {list(saved.shape)}, but its parameter has shape "
-            f"{list(param.shape)}. Give the optimizer the same parameters, in the same order."
-        )
-    return torch.empty_like(param, dtype=dtype).copy_(saved.detach())

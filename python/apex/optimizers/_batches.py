@@ -1,4 +1,4 @@
-"""The tensors of one call to an `amp_C` function."""
+"""The parameters that one kernel call updates."""
 
 from __future__ import annotations
 
@@ -9,38 +9,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Group = dict[str, Any]
+State = dict[str, Any]
+
 
 class Batch(NamedTuple):
-    # Gradients, parameters, then each tensor of the state, and the masters if there are any.
+    # Gradients, parameters, then each tensor of the state, and last any masters or outputs.
     lists: list[list[Tensor]]
+    states: list[State]
     # Whether the state was made for this step.
-    is_fresh: bool
-    # What else the optimizer wants these parameters to have in common.
-    kind: Any
+    is_fresh: bool = False
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self.lists[1]
 
     @property
     def device(self) -> torch.device:
         return self.lists[1][0].device
 
 
-def split(
-    lists: list[list[Tensor]], fresh: Sequence[bool], kinds: Sequence[Hashable]
-) -> list[Batch]:
-    """Divide parallel lists by the parameters' device, and by `fresh` and `kinds`."""
-    keys = list(zip([param.get_device() for param in lists[1]], fresh, kinds))
-    if len(set(keys)) == 1:
-        return [Batch(lists, *keys[0][1:])]
+Work = list[tuple[Group, list[Batch]]]
+
+
+def divide(batch: Batch, keys: Sequence[Hashable]) -> dict[Any, Batch]:
+    """Return the part of a batch that has each key."""
+    if keys and keys.count(keys[0]) == len(keys):
+        return {keys[0]: batch}
     members = defaultdict(list)
     for index, key in enumerate(keys):
         members[key].append(index)
-    return [
-        Batch([[tensors[index] for index in indices] for tensors in lists], *key[1:])
+    return {
+        key: Batch(
+            [[tensors[index] for index in indices] for tensors in batch.lists],
+            [batch.states[index] for index in indices],
+            batch.is_fresh,
+        )
         for key, indices in members.items()
-    ]
-
-
-def split_by_kind(lists: list[list[Tensor]], kinds: Sequence[Hashable]) -> list[Batch]:
-    """As `split`, for parameters that are on one device and not fresh."""
-    if kinds and kinds.count(kinds[0]) == len(kinds):
-        return [Batch(lists, False, kinds[0])]
-    return split(lists, [False] * len(kinds), kinds)
+    }

@@ -1,4 +1,4 @@
-"""The base of the optimizers that can keep master weights, and `lr` and `step` on the device."""
+"""The optimizers that can keep `lr` and the counts on the device, and masters in their state."""
 
 from __future__ import annotations
 
@@ -8,109 +8,218 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.optimizers._base import FusedOptimizer, Group, State, Work, copy_for
-
-_DEVICE_SETTINGS = {"lr": ([], torch.float32), "step": ([1], torch.int32)}
-
-
-def move_settings(group: Group, params: list[Tensor], copy: bool = False) -> None:
-    """Make a group's `lr` and `step` tensors beside its parameters, unless they are that."""
-    device = params[0].device if params else "cpu"
-    for key, (shape, dtype) in _DEVICE_SETTINGS.items():
-        if isinstance(value := group.get(key), Tensor):
-            shaped = value if list(value.shape) == shape else value.reshape(shape)
-            group[key] = shaped.to(device, dtype, copy=copy)
-        elif value is not None:
-            group[key] = torch.full(shape, value, dtype=dtype, device=device)
+from apex.optimizers import _counts
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._batches import Batch, Group, State, Work, divide
+from apex.optimizers._checkpoints import MASTER, copy_for
+from apex.optimizers._masters import Masters, follow_device, new_master
+from apex.optimizers._scalars import scalar
+from apex.optimizers._settings import place_rate
+from apex.optimizers._step import Step
 
 
 class MixedPrecisionOptimizer(FusedOptimizer):
-    """A subclass sets the three attributes below before it calls `__init__`."""
+    """Its kernels hold a parameter and its master, and where they disagree the parameter wins."""
 
-    master_weights: bool
-    # Groups like `param_groups`, with None for a parameter that has no master.
-    param_groups_master: list[Group]
-    # Whether `lr` and `step` are on the device, so that GradScaler need not wait for it.
+    _counts_steps = True
+    _attributes = (*FusedOptimizer._attributes, "_waiting", "_step_supports_amp_scaling")
+
+    # Whether GradScaler may leave the skipping and the unscaling to the step.
     _step_supports_amp_scaling: bool
 
-    _attributes = (
-        *FusedOptimizer._attributes,
-        "master_weights",
-        "param_groups_master",
-        "_step_supports_amp_scaling",
-    )
-    # Whether the masters were compared with the parameters since either was last loaded.
-    _masters_checked = False
+    def __init__(self, params: Iterable[Any], defaults: Group, set_grad_none: bool) -> None:
+        # The masters of parameters that have not stepped. torch.distributed.checkpoint takes an
+        # optimizer with any state for one that has all of it.
+        self._waiting: dict[Tensor, Tensor] = {}
+        self._lend_nothing()
+        super().__init__(params, defaults, set_grad_none)
+
+    def _is_on_device(self) -> bool:
+        raise NotImplementedError
+
+    def _has_masters(self) -> bool:
+        raise NotImplementedError
 
     def _needs_master(self, param: Tensor) -> bool:
-        return self.master_weights
+        return self._has_masters()
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        if self._step_supports_amp_scaling:
-            move_settings(group, group["params"], copy=True)
-        self.param_groups_master.append({"params": [self._new_master(p) for p in group["params"]]})
-        self._masters_checked = False
+        if self._is_on_device():
+            place_rate(group, _device_of(group))
+            if "step" in group:
+                group["step"] = int(group["step"])  # a tensor may be another group's too
+                _counts.place(group, _device_of(group))
+        # Now, since the model may be cast to 16 bits afterwards.
+        for param in group["params"]:
+            if not param.is_meta:
+                self._master_of(param)
 
-    def _new_master(self, param: Tensor) -> Tensor | None:
-        return param.detach().to(torch.float32, copy=True) if self._needs_master(param) else None
+    # Master weights
 
-    def _masters_of(self, group_index: int) -> list[Tensor | None] | None:
-        return self.param_groups_master[group_index]["params"] if self.master_weights else None
+    def _master_of(self, param: Tensor) -> Tensor | None:
+        if not self._needs_master(param):
+            return None
+        master = self.state.get(param, {}).get(MASTER)
+        if master is None:
+            if param not in self._waiting:
+                self._waiting[param] = new_master(param)
+            master = self._waiting[param]
+        return master
 
-    def _gather(self) -> Work:
-        if self.master_weights and not self._masters_checked:
-            self._check_masters()
-        return super()._gather()
+    def _lend_nothing(self) -> None:
+        # What `param_groups_master` last gave out, and each list with its parameters and masters.
+        self._lent: list[Group] = []
+        self._loans: list[tuple[Group, list[Tensor], list[Tensor | None]]] = []
+        self._sync = Masters()
 
-    def _replace_masters(self, values: Iterable[Tensor | None]) -> None:
-        """Give the masters these values. Whoever holds a master keeps seeing it."""
-        remaining = iter(values)
-        for group in self.param_groups_master:
-            for index, (master, value) in enumerate(zip(group["params"], remaining)):
-                if master is None or value is None:
-                    group["params"][index] = value
-                else:
-                    master.data = value
+    @property
+    def param_groups_master(self) -> list[Group]:
+        """Groups like `param_groups`, with None for a parameter that has no master.
 
-    def _masters_in_order(self) -> list[Tensor | None]:
-        return [master for group in self.param_groups_master for master in group["params"]]
-
-    @torch.no_grad()
-    def _check_masters(self) -> None:
-        """Take a parameter's value wherever its master does not round to it.
-
-        The model may have been loaded, initialised, cast or moved after the masters were made.
+        From now on a step looks whether a master was written, at two more reads of each.
         """
+        self._take_back()
+        self._lent += [{"params": []} for _ in self.param_groups[len(self._lent) :]]
+        self._loans = []
+        for lent, group in zip(self._lent, self.param_groups):
+            lent["params"][:] = masters = [self._master_of(param) for param in group["params"]]
+            self._loans.append((lent, list(group["params"]), masters))
+        self._reconcile()
+        return self._lent
 
-        def checked(param: Tensor, master: Tensor | None) -> Tensor | None:
-            if master is None or not self._needs_master(param):
-                return self._new_master(param)
-            old = master.to(param.device)
-            return torch.where(old.to(param.dtype) == param, old, param.float())
+    @param_groups_master.setter
+    def param_groups_master(self, groups: list[Group]) -> None:
+        for own, given in zip(self.param_groups_master, groups):
+            own["params"] = list(given["params"])
+        self._take_back()
 
-        self._replace_masters(map(checked, self._parameters_in_order(), self._masters_in_order()))
-        self._masters_checked = True
+    def _take_back(self) -> None:
+        """Adopt the tensors that were put into the lent lists."""
+        for lent, params, masters in self._loans:
+            for index, (param, old, new) in enumerate(zip(params, masters, lent["params"])):
+                if new is not old and new is not None:
+                    masters[index] = new
+                    if MASTER in self.state.get(param, {}):
+                        self.state[param][MASTER] = new
+                    else:
+                        self._waiting[param] = new
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return torch's `state` and `param_groups`, and any master weights as `master_params`."""
-        state_dict = super().state_dict()
-        if self.master_weights:
-            state_dict["master_params"] = self._masters_in_order()
-        return state_dict
+    def _reconcile(self) -> None:
+        if self._loans and self._has_masters():
+            self._take_back()
+            params = [param for _, each, _ in self._loans for param in each]
+            pairs = zip(params, map(self._master_of, params))
+            self._sync.reconcile([pair for pair in pairs if pair[1] is not None])  # type: ignore[misc]
+
+    def _with_masters(self, batch: Batch) -> list[Batch]:
+        masters = []
+        for param, state in zip(batch.params, batch.states):
+            master = state.get(MASTER)
+            if not self._needs_master(param):
+                master = None
+                state.pop(MASTER, None)
+            elif master is None:
+                master = self._waiting.pop(param, None)
+                master = state[MASTER] = new_master(param) if master is None else master
+                follow_device(param, master)
+            masters.append(master)
+        whole = Batch([*batch.lists, masters], batch.states, batch.is_fresh)
+        return [
+            Batch(part.lists[:-1], part.states, part.is_fresh) if has_none else part
+            for has_none, part in divide(whole, [master is None for master in masters]).items()
+        ]
+
+    # A step
+
+    def _step(self, work: Work, step: Step, update: Any) -> None:
+        self._reconcile()
+        if self._has_masters():
+            work = [
+                (group, [part for batch in batches for part in self._with_masters(batch)])
+                for group, batches in work
+            ]
+        super()._step(work, step, update)
+        self._reconcile()  # for the new digests
+
+    def _step_group(
+        self, step: Step, group: Group, batches: list[Batch], is_partial: bool, update: Any
+    ) -> None:
+        if not self._is_on_device():
+            super()._step_group(step, group, batches, is_partial, update)
+            return
+        # A scheduler may have put a float there, and the model may have moved.
+        device = _device_of(group)
+        place_rate(group, device)
+        _counts.step_on_device(
+            self.state, self._packs, group, batches, is_partial, step.skip(device), update
+        )
+
+    # Checkpoints and copies
+
+    def _add_to_checkpoint(self, states: dict[Any, State], saved: Group, group: Group) -> None:
+        super()._add_to_checkpoint(states, saved, group)
+        self._take_back()
+        for index, param in zip(saved["params"], group["params"]) if self._waiting else ():
+            master, state = self._waiting.get(param), states.get(index, {})
+            if master is None or MASTER in state:
+                continue
+            if state or not master.equal(param.to(master)):
+                states[index] = {**state, MASTER: master}
+
+    def _take_state(self, param: Tensor, saved: State) -> State:
+        master = saved.get(MASTER)
+        taken = super()._take_state(param, saved)
+        if master is not None and self._needs_master(param):
+            taken[MASTER] = copy_for(param, master, self._state_dtype(param), "master")
+        return taken
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = state_dict.get("master_params", ()) if self.master_weights else ()
-        masters = [
-            None if master is None else copy_for(param, master, torch.float32, "master")
-            for master, param in zip(saved, self._parameters_in_order())
-        ]
+        self._take_back()
+        # Whoever holds a master keeps seeing it.
+        self._waiting.update(
+            (p, state[MASTER]) for p, state in self.state.items() if MASTER in state
+        )
         super().load_state_dict(state_dict)
-        self._replace_masters(masters)
-        self._masters_checked = False
 
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
-        super()._adapt_group(group, states, params)
-        if self._step_supports_amp_scaling:
-            move_settings(group, params)
+    def _receive(self, taken: dict[Tensor, State]) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                self._receive_master(param, taken.get(param, {}))
+        super()._receive({param: state for param, state in taken.items() if state})
+        self._sync.doubt()
+        # A graph may be captured before any step.
+        for group in self.param_groups if self._is_on_device() else ():
+            place_rate(group, _device_of(group))
+            if "step" in group:
+                for param in filter(self.state.get, group["params"]):
+                    count = self.state[param].get("step", group["step"])
+                    self.state[param]["step"] = scalar(count, param.device, torch.int32)
+                _counts.place(group, _device_of(group))
+
+    def _receive_master(self, param: Tensor, taken: State) -> None:
+        if param.is_meta or not self._needs_master(param):
+            return
+        loaded, master = taken.pop(MASTER, None), self._waiting.pop(param, None)
+        loaded = new_master(param) if loaded is None else loaded
+        if master is None:
+            master = loaded
+        else:
+            follow_device(param, master)
+            master.data.copy_(loaded)
+        if taken:
+            taken[MASTER] = master
+        else:
+            self._waiting[param] = master
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "defaults" in state:  # a copy, and not a load
+            self._waiting = {}
+            self._lend_nothing()
+        super().__setstate__(state)
+
+
+def _device_of(group: Group) -> torch.device:
+    params = group["params"]
+    return params[0].device if params and not params[0].is_meta else torch.device("cpu")

@@ -3,19 +3,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from apex._multi_tensor import one_state
-from apex.optimizers._base import Closure, FusedOptimizer, Group, State, evaluate
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._batches import Batch, Group
+from apex.optimizers._settings import switch
+from apex.optimizers._step import Step
 
 
 class FusedAdagrad(FusedOptimizer):
     """Adagrad. With `adagrad_w_mode` the weight decay joins the update, not the gradient."""
 
     _state_keys = ("sum",)
-    _attributes = (*FusedOptimizer._attributes, "adagrad_w_mode")
 
+    adagrad_w_mode = switch("adagrad_w_mode")
     multi_tensor_adagrad = staticmethod(one_state.multi_tensor_adagrad)
 
     def __init__(
@@ -27,22 +27,14 @@ class FusedAdagrad(FusedOptimizer):
         set_grad_none: bool = True,
         adagrad_w_mode: bool = False,
     ) -> None:
-        self.adagrad_w_mode = int(bool(adagrad_w_mode))
-        super().__init__(
-            params, {"lr": lr, "eps": eps, "weight_decay": weight_decay}, set_grad_none
-        )
+        defaults = {
+            "lr": lr,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "adagrad_w_mode": adagrad_w_mode,
+        }
+        super().__init__(params, defaults, set_grad_none)
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = evaluate(closure)
-        for group, batches in self._gather():
-            settings = group["lr"], group["eps"], self.adagrad_w_mode, group["weight_decay"]
-            for batch in batches:
-                self._apply(self.multi_tensor_adagrad, batch.lists, *settings)
-        return loss
-
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
-        super()._adapt_group(group, states, params)
-        for state in states:
-            state.pop("step", None)  # torch.optim counts steps for its lr_decay
+    def _update(self, step: Step, group: Group, batch: Batch, count: None) -> None:
+        settings = group["lr"], group["eps"], bool(group["adagrad_w_mode"]), group["weight_decay"]
+        self._apply(self.multi_tensor_adagrad, batch.lists, *settings)

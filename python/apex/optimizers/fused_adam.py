@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,24 +7,41 @@ import torch
 from torch import Tensor
 
 from apex._multi_tensor import adam
-from apex.multi_tensor_apply import multi_tensor_applier
-from apex.optimizers._base import Closure, Group, State, evaluate, refuse_amsgrad
-from apex.optimizers._batches import Batch
-from apex.optimizers._mixed_precision import MixedPrecisionOptimizer, move_settings
-from apex.optimizers._scaling import LossScaling
+from apex._ops import operator
+from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._batches import Batch, Group
+from apex.optimizers._mixed_precision import MixedPrecisionOptimizer
+from apex.optimizers._scalars import scalar
+from apex.optimizers._settings import refuse_amsgrad, switch
+from apex.optimizers._step import Step
+
+_adam_step = operator("adam_step")
+
+
+def adam_step(
+    group: Group, lists: list[list[Tensor]], counts: Tensor, skip: Tensor, inv_scale: Tensor
+) -> None:
+    """The step whose counts, one for each parameter, are on the device."""
+    beta1, beta2 = group["betas"]
+    _adam_step(
+        *(skip, *lists[:4], lists[4] if len(lists) > 4 else [], scalar(group["lr"], skip.device)),
+        *(float(beta1), float(beta2), float(group["eps"]), counts, bool(group["adam_w_mode"])),
+        *(bool(group["bias_correction"]), float(group["weight_decay"]), inv_scale),
+    )
 
 
 class FusedAdam(MixedPrecisionOptimizer):
     """Adam, or with `adam_w_mode` AdamW, in a few kernel launches for all parameters.
 
-    The moments are fp32, and the step count belongs to the parameter group. `capturable` keeps
-    `lr` and `step` on the device, so that a CUDA graph can hold the step and GradScaler need not
-    wait for it. `master_weights` then adds an fp32 copy of each parameter to accumulate in.
+    The moments are at least fp32. `capturable` keeps `lr` and the counts on the device, so that a
+    CUDA graph can hold the step and GradScaler need not wait for it. `master_weights` then adds an
+    fp32 copy of each parameter to accumulate in.
     """
 
     _state_keys = ("exp_avg", "exp_avg_sq")
-    _attributes = (*MixedPrecisionOptimizer._attributes, "adam_w_mode", "capturable")
+    _attributes = (*MixedPrecisionOptimizer._attributes, "capturable", "master_weights")
 
+    adam_w_mode = switch("adam_w_mode")
     multi_tensor_adam = staticmethod(adam.multi_tensor_adam)
     multi_tensor_adam_capturable = staticmethod(adam.multi_tensor_adam_capturable)
     multi_tensor_adam_capturable_master = staticmethod(adam.multi_tensor_adam_capturable_master)
@@ -47,10 +63,8 @@ class FusedAdam(MixedPrecisionOptimizer):
         refuse_amsgrad(amsgrad, "FusedAdam")
         if master_weights and not capturable:
             raise RuntimeError("master_weights=True works only together with capturable=True.")
-        self.adam_w_mode = int(bool(adam_w_mode))
         self.capturable = capturable
         self.master_weights = master_weights
-        self.param_groups_master = []
         self._step_supports_amp_scaling = capturable
         defaults = {
             "lr": lr,
@@ -58,6 +72,7 @@ class FusedAdam(MixedPrecisionOptimizer):
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            "adam_w_mode": adam_w_mode,
         }
         super().__init__(params, defaults, set_grad_none)
 
@@ -78,61 +93,22 @@ class FusedAdam(MixedPrecisionOptimizer):
                 "Leave the gradients in .grad, and scale the loss with torch.amp.GradScaler."
             )
         loss = evaluate(closure)
-        work = self._gather()
-        if self.capturable:
-            scaling = LossScaling(self, grad_scaler)
-            for group, batches in work:
-                self._step_on_device(group, batches, scaling)
-            return loss
-        for group, batches in work:
-            step = group.get("step", 0) + 1
-            for batch in batches:
-                settings = self._settings(group, group["lr"], step - batch.kind)
-                self._apply(self.multi_tensor_adam, batch.lists, *settings)
-            group["step"] = step
+        self._step(
+            self._gather(), Step(self, grad_scaler if self.capturable else None), self._update
+        )
         return loss
 
-    def _settings(self, group: Group, lr: Any, step: Any) -> tuple[Any, ...]:
-        mode = self.adam_w_mode, int(group["bias_correction"])
-        return lr, *group["betas"], group["eps"], step, *mode, group["weight_decay"]
+    def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
+        if isinstance(count, Tensor):
+            device = batch.device
+            adam_step(group, batch.lists, count, step.skip(device), step.inv_scale(device))
+            return
+        settings = group["lr"], *group["betas"], group["eps"], count, bool(group["adam_w_mode"])
+        options = group["bias_correction"], group["weight_decay"]
+        self._apply(self.multi_tensor_adam, batch.lists, *settings, *options)
 
-    def _step_on_device(self, group: Group, batches: list[Batch], scaling: LossScaling) -> None:
-        group.setdefault("step", 0)
-        # A scheduler may have put a float there, and the model may have moved.
-        move_settings(group, group["params"])
-        skip = scaling.skip(group["step"].device)
-        next_step = group["step"] + 1 - skip
-        plain, master = self.multi_tensor_adam_capturable, self.multi_tensor_adam_capturable_master
-        for batch in batches:
-            device, step = batch.device, next_step - batch.kind if batch.kind else next_step
-            multi_tensor_applier(
-                master if self.master_weights else plain,
-                skip.to(device),
-                batch.lists,
-                *self._settings(group, group["lr"].to(device), step.to(device)),
-                scaling.scale(device).reciprocal(),
-            )
-        group["step"].copy_(next_step)
+    def _is_on_device(self) -> bool:
+        return self.capturable or self.master_weights
 
-    def _state_dtype(self, param: Tensor) -> torch.dtype:
-        return torch.float32
-
-    def _kinds(self, params: list[Tensor], states: list[State]) -> list[int]:
-        return [state.get("steps_behind", 0) for state in states]
-
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
-        # torch.optim counts steps for each parameter.
-        counts = [(state, int(state.pop("step"))) for state in states if "step" in state]
-        if counts and "step" not in group:
-            group["step"] = max(count for _, count in counts)
-            for state, count in counts:
-                if count < group["step"]:
-                    state["steps_behind"] = group["step"] - count
-        decoupled = group.get("decoupled_weight_decay", self.adam_w_mode)
-        if group.get("weight_decay") and bool(decoupled) != bool(self.adam_w_mode):
-            warnings.warn(
-                "The checkpoint was trained with the other kind of weight decay. To carry on as "
-                f"it was, give FusedAdam adam_w_mode={bool(decoupled)}.",
-                stacklevel=2,
-            )
-        super()._adapt_group(group, states, params)
+    def _has_masters(self) -> bool:
+        return self.master_weights

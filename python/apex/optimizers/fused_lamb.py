@@ -3,24 +3,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from apex._multi_tensor import lamb, scaling
-from apex.optimizers._base import Closure, FusedOptimizer, evaluate, refuse_amsgrad
-from apex.optimizers._layerwise import moment_settings, total_norm
+from apex.optimizers._lamb import Lamb
+from apex.optimizers._settings import refuse_amsgrad
 
 
-class FusedLAMB(FusedOptimizer):
+class FusedLAMB(Lamb):
     """Adam's direction, scaled for each tensor by its norm over the direction's.
 
-    The gradients of all groups are first clipped together to `max_grad_norm`, unless that is 0. A
-    group without weight decay takes the plain learning rate, unless `use_nvlamb`. As in Apex, a
-    step overwrites each gradient with its direction.
+    The gradients are first clipped by their norm over all groups, to `max_grad_norm` unless that is
+    0. A group without weight decay takes the plain learning rate, unless `use_nvlamb`.
     """
 
-    _is_layerwise = True
-    _state_keys = ("exp_avg", "exp_avg_sq")
-    _attributes = (*FusedOptimizer._attributes, "adam_w_mode", "use_nvlamb")
+    _attributes = (*Lamb._attributes, "_default_limit")
 
     multi_tensor_l2norm = staticmethod(scaling.multi_tensor_l2norm)
     multi_tensor_lamb = staticmethod(lamb.multi_tensor_lamb)
@@ -41,8 +36,7 @@ class FusedLAMB(FusedOptimizer):
         use_nvlamb: bool = False,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedLAMB")
-        self.adam_w_mode = int(bool(adam_w_mode))
-        self.use_nvlamb = use_nvlamb
+        self._default_limit = max_grad_norm
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -51,26 +45,7 @@ class FusedLAMB(FusedOptimizer):
             "weight_decay": weight_decay,
             "grad_averaging": grad_averaging,
             "max_grad_norm": max_grad_norm,
+            "adam_w_mode": adam_w_mode,
+            "use_nvlamb": use_nvlamb,
         }
         super().__init__(params, defaults, set_grad_none)
-
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = evaluate(closure)
-        work = self._gather()
-        every = [batch for _, batches in work for batch in batches]
-        norms = [
-            self._apply(self.multi_tensor_l2norm, batch.lists[:1], False)[0] for batch in every
-        ]
-        totals = {device: total_norm(norms, device) for device in {batch.device for batch in every}}
-        for group, batches in work:
-            step = group.get("step", 0) + 1
-            settings = group["lr"], *moment_settings(group, step), self.adam_w_mode
-            for batch in batches:
-                clipping = totals[batch.device], self.defaults["max_grad_norm"]
-                self._apply(
-                    self.multi_tensor_lamb, batch.lists, *settings, *clipping, self.use_nvlamb
-                )
-            group["step"] = step
-        return loss

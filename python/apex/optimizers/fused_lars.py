@@ -3,20 +3,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch.optim.optimizer import required
 
 from apex._multi_tensor import one_state, scaling
 from apex.multi_tensor_apply import multi_tensor_applier
-from apex.optimizers._base import Closure, evaluate, new_flag
+from apex.optimizers._base import new_flag
+from apex.optimizers._batches import Batch, Group
+from apex.optimizers._step import Step
 from apex.optimizers.fused_sgd import _MomentumOptimizer
 
 
 class FusedLARS(_MomentumOptimizer):
     """SGD with momentum, whose rate for each tensor follows its norm over its gradient's.
 
-    A group with `is_skipped` takes the plain learning rate. As in Apex, `dampening`,
-    `wd_after_momentum` and `materialize_master_grads` have no effect.
+    A group with `is_skipped` takes the plain learning rate. The other settings are FusedSGD's.
     """
 
     _is_layerwise = True
@@ -52,31 +52,14 @@ class FusedLARS(_MomentumOptimizer):
             params, defaults, wd_after_momentum, materialize_master_grads, set_grad_none
         )
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = evaluate(closure)
-        names = (
-            "lr",
-            "trust_coefficient",
-            "eps",
-            "weight_decay",
-            "momentum",
-            "dampening",
-            "nesterov",
-        )
-        for group, batches in self._gather():
-            for batch in batches:
-                # A norm that is not finite must not set the flag that would skip all later steps.
-                flag = new_flag(batch.device)
-                self._apply(
-                    self.multi_tensor_lars,
-                    batch.lists,
-                    *(
-                        multi_tensor_applier(self.multi_tensor_l2norm, flag, [tensors], True)[1]
-                        for tensors in batch.lists[:2]
-                    ),
-                    *(group[name] for name in names),
-                    *(batch.is_fresh, self.wd_after_momentum, 1.0, group["is_skipped"]),
-                )
-        return loss
+    def _update(self, step: Step, group: Group, batch: Batch, count: None) -> None:
+        # A norm that is not finite must not set the flag that would skip all later steps.
+        flag = new_flag(batch.device)
+        norms = [
+            multi_tensor_applier(self.multi_tensor_l2norm, flag, [tensors], True)[1]
+            for tensors in batch.lists[:2]
+        ]
+        rate = [group[name] for name in ("lr", "trust_coefficient", "eps", "weight_decay")]
+        momentum = group["momentum"], group["dampening"], group["nesterov"], batch.is_fresh
+        options = group["wd_after_momentum"], 1.0, group["is_skipped"]
+        self._apply(self.multi_tensor_lars, batch.lists, *norms, *rate, *momentum, *options)

@@ -8,25 +8,24 @@ import torch
 from torch import Tensor
 
 from apex._multi_tensor import one_state
-from apex.optimizers._base import Closure, FusedOptimizer, Group, State, evaluate, refuse_amsgrad
-from apex.optimizers._batches import Batch
-from apex.optimizers._layerwise import moment_settings
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._batches import Batch, Group, State
+from apex.optimizers._settings import moment_settings, refuse_amsgrad, switch
+from apex.optimizers._step import Step
 
-# Which of the two vectors of norms each parameter is in, in the group's order.
-_Places = dict[Tensor, int]
+_NORM = "running_norm"
 
 
 class FusedNovoGrad(FusedOptimizer):
     """Adam with one running gradient norm for each tensor in place of the second moment.
 
-    `norm_type` is 2, or 0 for the largest magnitude. A group's `exp_avg_sq` holds the norms of the
-    parameters that have state, in two vectors: those of 16 bits, then the others.
+    `norm_type` is 2, or 0 for the largest magnitude.
     """
 
-    _is_layerwise = True
+    _counts_steps = _is_layerwise = True
     _state_keys = ("exp_avg",)
-    _attributes = (*FusedOptimizer._attributes, "moment_mode")
 
+    moment_mode = switch("reg_inside_moment", inverted=True)
     multi_tensor_novograd = staticmethod(one_state.multi_tensor_novograd)
 
     def __init__(
@@ -45,7 +44,6 @@ class FusedNovoGrad(FusedOptimizer):
         set_grad_none: bool = True,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedNovoGrad")
-        self.moment_mode = 0 if reg_inside_moment else 1
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -55,69 +53,56 @@ class FusedNovoGrad(FusedOptimizer):
             "grad_averaging": grad_averaging,
             "norm_type": norm_type,
             "init_zero": init_zero,
+            "reg_inside_moment": reg_inside_moment,
         }
         super().__init__(params, defaults, set_grad_none)
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = evaluate(closure)
+    def _survey(self, step: Step, batches: list[Batch]) -> None:
         for group in self.param_groups:
             if group["norm_type"] not in (0, 2):
                 raise RuntimeError(
                     f"norm_type is {group['norm_type']}. Use 2 for the L2 norm, or 0 for the "
                     "largest magnitude."
                 )
-        for group, batches in self._gather():
-            if fresh := {p for batch in batches if batch.is_fresh for p in batch.lists[1]}:
-                self._start_norms(group, fresh)
-            step = group.get("step", 0) + 1
-            for batch in batches:
-                self._step_batch(group, batch, step)
-            group["step"] = step
-        return loss
 
-    def _step_batch(self, group: Group, batch: Batch, step: int) -> None:
-        settings = group["lr"], *moment_settings(group, step), self.moment_mode, group["norm_type"]
-        vector, params = group["exp_avg_sq"][batch.kind], batch.lists[1]
-        if len(vector) == len(params) and vector.device == batch.device:
-            self._apply(self.multi_tensor_novograd, batch.lists, vector, *settings)
+    def _update(self, step: Step, group: Group, batch: Batch, count: int) -> None:
+        for index, state in enumerate(batch.states):
+            if _NORM not in state:
+                state[_NORM] = _first_norm(batch.lists[0][index], group)
+        options = not group["reg_inside_moment"], group["norm_type"]
+        settings = group["lr"], *moment_settings(group, count), *options
+
+        def update(norms: Tensor) -> None:
+            self._apply(self.multi_tensor_novograd, batch.lists, norms, *settings)
+
+        self._packs.apply(batch.params, batch.states, _NORM, torch.float32, update)
+
+    def _fit_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
+        super()._fit_group(group, states, params)
+        # Apex and release 0.1 keep two vectors in the group, the first for 16-bit parameters.
+        if (vectors := group.pop("exp_avg_sq", None)) is None:
             return
-        by_param = _unpacked(group["exp_avg_sq"], self._places(group))
-        entries = [by_param[param] for param in params]
-        norms = torch.stack(entries).to(batch.device)
-        self._apply(self.multi_tensor_novograd, batch.lists, norms, *settings)
-        torch._foreach_copy_(entries, norms.to(vector.device).unbind())
+        present = [state for state in states if "exp_avg" in state]
+        members = [
+            [state for state in present if (state["exp_avg"].dtype.itemsize == 2) == is_narrow]
+            for is_narrow in (True, False)
+        ]
+        found, needed = list(map(len, vectors)), list(map(len, members))
+        if found != needed:
+            raise ValueError(
+                f"A group's exp_avg_sq must hold {needed} norms for its 16-bit and other "
+                f"parameters with state, but holds {found}. Use state and groups from one "
+                "FusedNovoGrad."
+            )
+        for each, vector in zip(members, vectors):
+            for state, norm in zip(each, vector):
+                state[_NORM] = norm
 
-    def _kinds(self, params: list[Tensor], states: list[State]) -> list[int]:
-        return [_place_of(state["exp_avg"]) for state in states]
-
-    def _places(self, group: Group) -> _Places:
-        return _places(group["params"], [self.state.get(p, {}) for p in group["params"]])
-
-    def _start_norms(self, group: Group, fresh: set[Tensor]) -> None:
-        places = self._places(group)
-        older = {param: place for param, place in places.items() if param not in fresh}
-        norms = _unpacked(group.get("exp_avg_sq"), older)
-        norms.update((param, _first_norm(param.grad, group)) for param in fresh)
-        group["exp_avg_sq"] = _packed(norms, places, group["params"][0].device)
-
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
-        super()._adapt_group(group, states, params)
-        # The parameters may now have other dtypes, and be on another device.
-        if norms := _unpacked(group.get("exp_avg_sq"), _places(params, states)):
-            places = {param: _place_of(param) for param in params if param in norms}
-            group["exp_avg_sq"] = _packed(norms, places, params[0].device)
-
-
-def _place_of(tensor: Tensor) -> int:
-    return 0 if tensor.dtype.itemsize == 2 else 1
-
-
-def _places(params: list[Tensor], states: list[State]) -> _Places:
-    return {
-        p: _place_of(state["exp_avg"]) for p, state in zip(params, states) if "exp_avg" in state
-    }
+    def _take_state(self, param: Tensor, saved: State) -> State:
+        taken = super()._take_state(param, saved)
+        if _NORM in saved:
+            taken[_NORM] = saved.pop(_NORM).to(param.device, torch.float32, copy=True)
+        return taken
 
 
 def _first_norm(grad: Tensor, group: Group) -> Tensor:
@@ -125,27 +110,3 @@ def _first_norm(grad: Tensor, group: Group) -> Tensor:
         return grad.new_zeros(())
     dtype = torch.promote_types(grad.dtype, torch.float32)
     return torch.linalg.vector_norm(grad.detach(), group["norm_type"] or math.inf, dtype=dtype)
-
-
-def _unpacked(vectors: list[Tensor] | None, places: _Places) -> dict[Tensor, Tensor]:
-    """Return each parameter's entry, as a view."""
-    if not places:
-        return {}
-    members = [[param for param, own in places.items() if own == place] for place in (0, 1)]
-    found, needed = [len(vector) for vector in vectors or ()], [len(each) for each in members]
-    if not vectors or found != needed:
-        raise ValueError(
-            f"A group's exp_avg_sq must hold {needed} norms for its 16-bit and other parameters "
-            f"with state, but holds {found}. Use state and groups from one FusedNovoGrad."
-        )
-    return {p: norm for each, vector in zip(members, vectors) for p, norm in zip(each, vector)}
-
-
-def _packed(norms: dict[Tensor, Tensor], places: _Places, device: torch.device) -> list[Tensor]:
-    vectors = []
-    for place in (0, 1):
-        entries = [norms[p].to(device, torch.float32) for p, own in places.items() if own == place]
-        vectors.append(
-            torch.stack(entries) if entries else torch.empty(0, dtype=torch.float32, device=device)
-        )
-    return vectors

@@ -4,17 +4,23 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import required
 
 from apex._multi_tensor import one_state
-from apex.optimizers._base import Closure, FusedOptimizer, Group, evaluate
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._batches import Batch, Group
+from apex.optimizers._settings import switch
+from apex.optimizers._step import Step
 
 
 class _MomentumOptimizer(FusedOptimizer):
     """What FusedSGD and FusedLARS share."""
 
     _state_keys = ("momentum_buffer",)
-    _attributes = (*FusedOptimizer._attributes, "wd_after_momentum", "materialize_master_grads")
+    _attributes = (*FusedOptimizer._attributes, "materialize_master_grads")
+
+    wd_after_momentum = switch("wd_after_momentum")
 
     def __init__(
         self,
@@ -24,11 +30,13 @@ class _MomentumOptimizer(FusedOptimizer):
         materialize_master_grads: bool,
         set_grad_none: bool,
     ) -> None:
-        if defaults["nesterov"] and (defaults["momentum"] == 0 or defaults["dampening"] != 0):
-            raise ValueError("nesterov=True needs a momentum above 0, and a dampening of 0.")
-        self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(
+            params, {**defaults, "wd_after_momentum": wd_after_momentum}, set_grad_none
+        )
+
+    def _state_dtype(self, param: Tensor) -> torch.dtype:
+        return param.dtype
 
 
 class FusedSGD(_MomentumOptimizer):
@@ -63,16 +71,9 @@ class FusedSGD(_MomentumOptimizer):
             params, defaults, wd_after_momentum, materialize_master_grads, set_grad_none
         )
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = evaluate(closure)
-        for group, batches in self._gather():
-            settings = [
-                group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")
-            ]
-            for lists, is_fresh, _ in batches:
-                self._apply(
-                    self.multi_tensor_sgd, lists, *settings, is_fresh, self.wd_after_momentum, 1.0
-                )
-        return loss
+    def _update(
+        self, step: Step, group: Group, batch: Batch, count: None, scale: Any = 1.0
+    ) -> None:
+        settings = [group[k] for k in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
+        options = batch.is_fresh, group["wd_after_momentum"], scale
+        self._apply(self.multi_tensor_sgd, batch.lists, *settings, *options)

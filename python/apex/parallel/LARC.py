@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from apex._ops import operator
-from apex._optimizer_wrapper import Group, OptimizerWrapper
+from apex._optimizer_wrapper import OptimizerWrapper
+from apex.optimizers._batches import Group
 from apex.optimizers._settings import check_whole_tensors
 
 _l2norm = operator("l2norm")

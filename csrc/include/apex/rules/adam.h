@@ -17,6 +17,11 @@ struct AdamUpdate {
     g = decayed(g, gradient_decay, p);
     m = beta1 * m + rest1 * g;
     v = beta2 * v + rest2 * g * g;
+    return direction_of(p, m, v);
+  }
+
+  // The same, from moments that are updated already.
+  APEX_SHARED A direction_of(A p, A m, A v) const {
     return decayed(m * inverse_c1 / (std::sqrt(v * inverse_c2) + eps), update_decay, p);
   }
 
@@ -105,12 +110,15 @@ struct CapturableAdamRule : AdamLists {
 
   AdamConstants constants;
   ApexStepState state;
+  bool counts_by_slot = false;
 
   APEX_SHARED bool skipped() const { return *state.skip == 1; }
+  APEX_SHARED bool skips(int64_t slot) const { return counts_by_slot && state.step[slot] < 0; }
 
   template <class A>
-  APEX_SHARED auto bind(int64_t) const {
-    const AdamUpdate<A> update = constants.at(A(*state.lr), A(*state.step));
+  APEX_SHARED auto bind(int64_t slot) const {
+    const A step = state.step[counts_by_slot ? slot : 0];
+    const AdamUpdate<A> update = constants.at(A(*state.lr), step);
     return [update, inv_scale = A(*state.inv_scale)](A* x, A*) {
       x[kG] *= inv_scale;
       update(x[kG], x[kWeight], x[kM], x[kV]);

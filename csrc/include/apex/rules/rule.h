@@ -4,7 +4,7 @@
 //   kLists, kReads, kWrites   the number of lists, and a bit for each one that is read or written
 //   bind<A>(slot)             a function of `(A* x, A* terms)`: it updates x, and may set terms
 //
-// where A is float or double.
+// where A is float or double. A rule that names a list as kDtypeOf has bind<A>(slot, dtype).
 #pragma once
 
 #include <cmath>
@@ -46,13 +46,26 @@ struct Combine {
 struct Rule {
   static constexpr Terms kTerms = Terms::kIgnore;
   static constexpr int kTermCount = 1;
+  static constexpr int kDtypeOf = -1;
   APEX_SHARED bool skipped() const { return false; }
+  // Whether this slot alone is left as it is. Its terms are then zero.
+  APEX_SHARED bool skips(int64_t) const { return false; }
   // The lists that this call neither reads nor writes after all.
   APEX_SHARED unsigned idle() const { return 0; }
 };
 
 template <class Rule>
 constexpr bool kReduces = Rule::kTerms == Terms::kSum || Rule::kTerms == Terms::kMax;
+
+// `dtype_of` gives the dtype of a list. Where that is a constant, the rule's code for others goes.
+template <class A, class Rule, class DtypeOf>
+APEX_SHARED auto bind_rule(const Rule& rule, int64_t slot, DtypeOf dtype_of) {
+  if constexpr (Rule::kDtypeOf < 0) {
+    return rule.template bind<A>(slot);
+  } else {
+    return rule.template bind<A>(slot, dtype_of(Rule::kDtypeOf));
+  }
+}
 
 template <class... Index>
 constexpr unsigned list_bits(Index... index) {
@@ -65,9 +78,9 @@ struct WithCopy : Base {
   static constexpr int kCopy = Base::kLists, kLists = kCopy + 1;
   static constexpr unsigned kWrites = Base::kWrites | list_bits(kCopy);
 
-  template <class A>
-  APEX_SHARED auto bind(int64_t slot) const {
-    return [update = Base::template bind<A>(slot)](A* x, A* terms) {
+  template <class A, class... Dtype>
+  APEX_SHARED auto bind(int64_t slot, Dtype... dtype) const {
+    return [update = Base::template bind<A>(slot, dtype...)](A* x, A* terms) {
       update(x, terms);
       x[kCopy] = x[Base::kP];
     };

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from apex._multi_tensor._arguments import Number
 from apex._ops import operator
-from apex.optimizers._base import _DTYPES, FusedOptimizer, Group, Work, new_flag
-from apex.optimizers._batches import Batch
-from apex.optimizers._layerwise import total_norm
+from apex.optimizers._base import _DTYPES, FusedOptimizer, new_flag
+from apex.optimizers._batches import Batch, Group, Work
+from apex.optimizers._step import total_norm
 
 # A tensor or None for each parameter: in one list, or in a list for each group.
 PerParameter = Optional[Iterable[Any]]
@@ -48,7 +48,7 @@ class ExplicitOptimizer(FusedOptimizer):
 
     def _batches_of(self, slots: list[tuple[Tensor, ...]]) -> list[Batch]:
         params, grads, *outputs = map(list, zip(*slots))
-        return self._batches(params, grads, outputs[0] if outputs else None)
+        return self._batches([grads, params, *outputs])
 
     def _check(self, tensor: Any, param: Tensor, role: str) -> None:
         name = type(self).__name__

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._multi_tensor.adam import multi_tensor_adam_capturable
 from apex.contrib.optimizers._sharded.gatherer import Gatherer
 from apex.contrib.optimizers._sharded.guard import unguarded
 from apex.contrib.optimizers._sharded.layout import Bucket, Layout, Slot
 from apex.contrib.optimizers._sharded.optimizer import (
-    Pieces,
     ShardedOptimizer,
     refuse_options,
     require_positive,
     sync_dtypes,
 )
+from apex.contrib.optimizers._sharded.pieces import Pieces
 from apex.contrib.optimizers._sharded.ranks import Ranks
 from apex.contrib.optimizers._sharded.reducer import Reducer
-from apex.contrib.optimizers._sharded.tensors import scalar
-from apex.optimizers._base import refuse_amsgrad
+from apex.optimizers._settings import refuse_amsgrad
+from apex.optimizers.fused_adam import adam_step
 from apex.parallel._groups import ProcessGroup, require_distributed
 
 __all__ = ["DistributedFusedAdam"]
@@ -126,7 +125,6 @@ class DistributedFusedAdam(ShardedOptimizer):
         require_distributed(name)
         ranks = Ranks(process_group, distributed_process_group, redundant_process_group)
 
-        self.adam_w_mode = int(bool(adam_w_mode))
         self._overlaps = overlap_grad_sync
         defaults = {
             "lr": lr,
@@ -134,6 +132,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            "adam_w_mode": adam_w_mode,
         }
         layout = Layout(ranks, dtypes, lambda _: bucket_cap_mb * 2**20)
         reducer = Reducer(
@@ -144,9 +143,5 @@ class DistributedFusedAdam(ShardedOptimizer):
         super().__init__(params, defaults, layout, reducer, gatherer, *storage)
 
     def _update(self, work: list[Pieces], skip: Tensor) -> None:
-        factor = self._gradients.factor
-        for group, *lists in work:
-            lr, (beta1, beta2) = scalar(group["lr"], self.device), group["betas"]
-            settings = lr, beta1, beta2, group["eps"], group["step"], self.adam_w_mode
-            options = group["bias_correction"], group["weight_decay"], factor
-            multi_tensor_adam_capturable(0, skip, lists, *settings, *options)
+        for group, lists, counts, factor in work:
+            adam_step(group, lists, counts, skip, factor)

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._multi_tensor.lamb import multi_tensor_lamb_mp, multi_tensor_lamb_stage2_cuda
+from apex._ops.lamb import FIRST_PASS, SECOND_PASS
 from apex.contrib.optimizers._sharded.gatherer import Gatherer
 from apex.contrib.optimizers._sharded.layout import Layout
 from apex.contrib.optimizers._sharded.optimizer import (
-    Pieces,
     ShardedOptimizer,
     refuse_options,
     require_positive,
     sync_dtypes,
 )
+from apex.contrib.optimizers._sharded.pieces import Pieces
 from apex.contrib.optimizers._sharded.ranks import Ranks, grid
 from apex.contrib.optimizers._sharded.reducer import Reducer
-from apex.contrib.optimizers._sharded.tensors import scalar, squared_norms, widened
-from apex.multi_tensor_apply import multi_tensor_applier
-from apex.optimizers._layerwise import moment_settings
+from apex.optimizers._lamb import follow_default_limit, lamb_step
+from apex.optimizers._scalars import scalar
+from apex.optimizers._settings import switch
 from apex.parallel._groups import ProcessGroup, require_distributed
 
 __all__ = ["DistributedFusedLAMB"]
@@ -41,6 +41,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
     It reduces the gradients itself, so the model is not wrapped in DistributedDataParallel. A step
     whose gradients have no finite norm is skipped, and not counted.
     """
+
+    use_nvlamb = switch("use_nvlamb")
 
     def __init__(
         self,
@@ -101,8 +103,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
         require_distributed(name)
         ranks = Ranks(process_group, *grid(process_group, dwu_group_size), scatters=not full_ar)
 
-        self.adam_w_mode = int(bool(adam_w_mode))
-        self.use_nvlamb = use_nvlamb
+        self._default_limit = max_grad_norm
         self.global_scale: float | Tensor = 1.0
         # The norm of the last step's gradients, with the loss scale still in it.
         self.L2_grad_norm: Tensor | None = None
@@ -116,6 +117,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
             "weight_decay": weight_decay,
             "grad_averaging": grad_averaging,
             "max_grad_norm": max_grad_norm,
+            "adam_w_mode": adam_w_mode,
+            "use_nvlamb": use_nvlamb,
         }
         layout = Layout(ranks, dtypes, lambda total: total / (dwu_num_blocks * dwu_num_chunks))
         reducer = Reducer(layout, True, overlap_reductions, _DEPTH, keeps_buffers=False)
@@ -154,36 +157,19 @@ class DistributedFusedLAMB(ShardedOptimizer):
 
     def _prepare_gradients(self) -> None:
         self.complete_reductions()
-        gradients = self._gradients
-        if gradients.overflow is None:
+        if self._gradients.overflow is None:
             self.unscale_grads(scalar(self.global_scale, self.device).reciprocal())
-        # The directions replace the gradients, so they need fp32, and must be 0 in a skipped step.
-        skips = gradients.overflow != 0
-        for bucket, shard in gradients.shards.items():
-            gradients.shards[bucket] = widened(shard).masked_fill_(skips, 0)
 
     def _update(self, work: list[Pieces], skip: Tensor) -> None:
-        device, factor = self.device, self._gradients.factor
-        clipping = self.L2_grad_norm * factor, scalar(self.defaults["max_grad_norm"], device)
-        # With a rate of 0 this updates the moments and leaves the directions in the gradients.
-        no_rate = scalar(0.0, device)
-        for group, *lists in work:
-            settings = *moment_settings(group, group["step"]), self.adam_w_mode, *clipping, False
-            multi_tensor_applier(
-                multi_tensor_lamb_mp, skip, lists, no_rate, *settings, skip, factor
-            )
+        follow_default_limit(self)
+        norm = self.L2_grad_norm * self._gradients.factor
+        sizes = [2 * len(pieces.counts) for pieces in work]
+        norms = torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
 
-        tensors = [tensor for pieces in work for tensor in (*pieces.weights, *pieces.grads)]
-        norms = self._layout.ranks.sum_over_shards(squared_norms(tensors, device)).sqrt()
-        for pieces, both in zip(work, norms.split([2 * len(pieces.grads) for pieces in work])):
-            weight_norms, direction_norms = both.view(2, -1)
-            trust = torch.ones_like(weight_norms)
-            if self.use_nvlamb or pieces.group["weight_decay"] != 0:
-                known = (weight_norms != 0) & (direction_norms != 0)
-                trust = torch.where(known, weight_norms / direction_norms, trust)
-            # The kernel takes its rate from the host, so the real one goes in as 1 / (1 / rate).
-            inverse = (trust * scalar(pieces.group["lr"], device)).reciprocal().float()
-            lists = [pieces.weights, pieces.grads]
-            multi_tensor_lamb_stage2_cuda(
-                0, skip, lists, torch.ones_like(inverse), inverse, 1.0, 0.0, True
-            )
+        def run(which: int) -> None:
+            for (group, lists, counts, factor), own in zip(work, norms.split(sizes)):
+                lamb_step(group, lists, counts, norm, own, skip, factor, which)
+
+        run(FIRST_PASS)
+        norms.copy_(self._layout.ranks.sum_over_shards(norms.double().square()).sqrt())
+        run(SECOND_PASS)

@@ -11,26 +11,24 @@ import torch
 from torch import Tensor
 
 from apex import optimizers
-from apex._optimizer_wrapper import Group, OptimizerWrapper
+from apex._autocast_utils import _16_BIT
+from apex._optimizer_wrapper import MasterWrapper
 from apex.contrib.optimizers._explicit import norm_of
 from apex.fp16_utils.loss_scaler import DynamicLossScaler, checked_scale
 from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._masters import check_saved, load_saved, new_master, swap_in
 
-_16_BIT = torch.float16, torch.bfloat16
 _PLAIN_KEYS = "dynamic_loss_scale", "cur_scale", "cur_iter"
 _DYNAMIC_KEYS = "last_overflow_iter", "scale_factor", "scale_window"
 
 
 # Clients call update_master_grads and clip_master_grads if they find them, so there must be none.
-class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
+class FP16_Optimizer(MasterWrapper, DynamicLossScaler):
     """Puts fp32 masters in place of the fp16 and bf16 parameters of FusedAdam or FusedSGD.
 
     Call `backward(loss)` on this object instead of `loss.backward()`. The gradients stay scaled,
     and have no fp32 copies. A step waits for the GPU once, to learn whether they are finite.
     """
-
-    _wrapped_name = "optimizer"
-    optimizer: Any
 
     def __init__(
         self,
@@ -40,7 +38,7 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
         dynamic_loss_args: dict[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        OptimizerWrapper.__init__(self, init_optimizer)
+        MasterWrapper.__init__(self, init_optimizer)
         if not _takes_gradients(init_optimizer):
             raise TypeError(
                 f"The step of {type(init_optimizer).__name__} takes no grads and output_params. "
@@ -57,17 +55,7 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
         # The model's parameters and their masters. One that is not 16-bit is its own master.
         self.fp16_groups: list[list[Tensor]] = []
         self.fp32_groups: list[list[Tensor]] = []
-        for group in self.param_groups:
-            self._make_masters(group)
-
-    def add_param_group(self, param_group: Group) -> None:
-        params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else list(params)
-        # The wrapped optimizer knows these only by their masters.
-        if not set(chain.from_iterable(self.fp16_groups)).isdisjoint(params):
-            raise ValueError("Some parameters appear in more than one parameter group.")
-        self.optimizer.add_param_group({**param_group, "params": params})
-        self._make_masters(self.param_groups[-1])
+        self._make_masters()
 
     def zero_grad(self, set_grads_to_None: bool = True, set_to_none: bool | None = None) -> None:
         """Reset the model's gradients. `set_to_none` is torch's spelling."""
@@ -81,12 +69,12 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
         """Step unless a gradient is inf or NaN, adapt the scale, and return the closure's loss."""
         loss = evaluate(closure)
         # A group may have been added to the wrapped optimizer itself.
-        for group in self.param_groups[len(self.fp16_groups) :]:
-            self._make_masters(group)
+        self._make_masters()
         grads = [[param.grad for param in group] for group in self.fp16_groups]
         norms = _norms(grads)
         self.overflow = not all(map(math.isfinite, norms))
         if not self.overflow:
+            self._reconcile()
             outputs = [
                 [None if param is master else param for param, master in zip(*pair)]
                 for pair in zip(self.fp16_groups, self.fp32_groups)
@@ -94,6 +82,7 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
             self.optimizer.step(
                 grads=grads, output_params=outputs, scale=self.cur_scale, grad_norms=norms
             )
+            self._reconcile()  # for the new digests
         if self.dynamic_loss_scale:
             self.update_scale(self.overflow)
         else:
@@ -103,6 +92,7 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        self._reconcile()
         return {
             **{key: getattr(self, key) for key in _scale_keys(self.dynamic_loss_scale)},
             "optimizer_state_dict": self.optimizer.state_dict(),
@@ -122,30 +112,23 @@ class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
             )
         saved = list(chain.from_iterable(state_dict["fp32_groups"]))
         masters = list(chain.from_iterable(self.fp32_groups))
-        if [tensor.shape for tensor in saved] != [master.shape for master in masters]:
-            raise ValueError(
-                f"The checkpoint's {len(saved)} master weights do not have the shapes of these "
-                f"{len(masters)}. Give the optimizer the same parameters, in the same order."
-            )
+        check_saved(masters, saved)
         checked_scale(state_dict["cur_scale"])
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         for key in keys:
             setattr(self, key, state_dict[key])
-        for master, tensor in zip(masters, saved):
-            master.data.copy_(tensor.detach())
+        load_saved(self._sync, masters, saved)
 
-    def _make_masters(self, group: Group) -> None:
-        params = list(group["params"])
-        masters = [p.detach().float() if p.dtype in _16_BIT else p for p in params]
-        for param, master in zip(params, masters):
-            if param is not master and param in self.state:
-                self.state[master] = {
-                    key: value.float() if getattr(value, "dtype", None) in _16_BIT else value
-                    for key, value in self.state.pop(param).items()
-                }
-        group["params"] = list(masters)
-        self.fp16_groups.append(params)
-        self.fp32_groups.append(masters)
+    def _weights(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(*map(chain.from_iterable, (self.fp16_groups, self.fp32_groups))))
+
+    def _make_masters(self) -> None:
+        for group in self.param_groups[len(self.fp16_groups) :]:
+            self._reconcile()
+            self.fp16_groups.append(params := list(group["params"]))
+            swap_in(self.optimizer, {p: new_master(p) for p in params if p.dtype in _16_BIT})
+            self.fp32_groups.append(list(group["params"]))
+            self._reconcile()
 
 
 def _scale_keys(is_dynamic: bool) -> tuple[str, ...]:

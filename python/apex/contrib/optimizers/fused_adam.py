@@ -9,20 +9,24 @@ from torch import Tensor
 from apex._multi_tensor._arguments import Number
 from apex.contrib.optimizers._adam_step import legacy_adam
 from apex.contrib.optimizers._explicit import ExplicitOptimizer, PerParameter, check_scale, norm_of
-from apex.optimizers._base import Closure, Group, State, evaluate, refuse_amsgrad
-from apex.optimizers._batches import Batch
+from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._batches import Batch, Group
+from apex.optimizers._settings import refuse_amsgrad, switch
+from apex.optimizers._step import Step
 
 
 class FusedAdam(ExplicitOptimizer):
     """Apex's first Adam, whose bias correction also scales `eps` and the weight decay.
 
-    Each parameter counts its own steps. A group with a `max_grad_norm` above 0 is clipped to it.
+    A group with a `max_grad_norm` above 0 is clipped to it.
     `use_mt` and `amp_scale_adjustment` have no effect: a step always takes few kernel launches,
     and apex.amp hands it gradients that are unscaled already.
     """
 
     _state_keys = ("exp_avg", "exp_avg_sq")
-    _attributes = (*ExplicitOptimizer._attributes, "eps_mode")
+    _counts_steps = True
+
+    eps_mode = switch("eps_inside_sqrt", inverted=True)
 
     def __init__(
         self,
@@ -39,7 +43,6 @@ class FusedAdam(ExplicitOptimizer):
         amp_scale_adjustment: float = 1.0,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedAdam")
-        self.eps_mode = 0 if eps_inside_sqrt else 1
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -47,6 +50,7 @@ class FusedAdam(ExplicitOptimizer):
             "eps": eps,
             "weight_decay": weight_decay,
             "max_grad_norm": max_grad_norm,
+            "eps_inside_sqrt": eps_inside_sqrt,
         }
         super().__init__(params, defaults, set_grad_none=True)
 
@@ -72,29 +76,22 @@ class FusedAdam(ExplicitOptimizer):
                 "parameter groups. Pass one for each group."
             )
         loss = evaluate(closure)
-        for (group, batches), norm in zip(self._gather_given(grads, output_params), norms):
-            divisor = _with_clipping(scale, group["max_grad_norm"], norm, batches)
-            settings = group["lr"], *group["betas"], group["eps"], divisor
-            options = self.eps_mode, group["bias_correction"], group["weight_decay"]
-            for (g, p, m, v, *outputs), _, taken in batches:
-                arguments: tuple[Any, ...] = (*settings, taken + 1, *options)
-                legacy_adam([p, m, v, g, *outputs], *arguments)
-                for param in p:
-                    self.state[param]["step"] = taken + 1
+        work = self._gather_given(grads, output_params)
+        divisors = [
+            (group, _with_clipping(scale, group["max_grad_norm"], norm, batches))
+            for (group, batches), norm in zip(work, norms)
+        ]
+
+        def update(step: Step, group: Group, batch: Batch, count: int) -> None:
+            g, p, m, v, *outputs = batch.lists
+            divisor = next(divisor for owner, divisor in divisors if owner is group)
+            beta1, beta2 = group["betas"]
+            settings = group["lr"], beta1, beta2, group["eps"], divisor, count
+            options = not group["eps_inside_sqrt"], group["bias_correction"], group["weight_decay"]
+            legacy_adam([p, m, v, g, *outputs], *settings, *options)
+
+        self._step([each for each in work if each[0]["params"]], Step(self), update)
         return loss
-
-    def _state_dtype(self, param: Tensor) -> torch.dtype:
-        return torch.promote_types(param.dtype, torch.float32)
-
-    def _kinds(self, params: list[Tensor], states: list[State]) -> list[int]:
-        return [state.get("step", 0) for state in states]
-
-    def _adapt_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
-        # torch.optim keeps each count in a tensor, and apex.optimizers keeps one in the group.
-        shared = int(group.pop("step", 0))
-        for state in filter(None, states):
-            state["step"] = int(state.get("step", shared - state.pop("steps_behind", 0)))
-        super()._adapt_group(group, states, params)
 
 
 def _with_clipping(scale: Number, limit: float, norm: Number | None, batches: list[Batch]) -> Any:

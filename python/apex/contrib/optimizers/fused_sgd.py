@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from apex import optimizers
 from apex._multi_tensor._arguments import Number
 from apex.contrib.optimizers._explicit import ExplicitOptimizer, PerParameter, check_scale
 from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._step import Step
 
 
 class FusedSGD(optimizers.FusedSGD, ExplicitOptimizer):
@@ -49,11 +51,6 @@ class FusedSGD(optimizers.FusedSGD, ExplicitOptimizer):
         check_scale(scale)
         loss = evaluate(closure)
         factor = 1 / (scale.float() if isinstance(scale, torch.Tensor) else scale)
-        for group, batches in self._gather_given(grads, output_params):
-            settings = [
-                group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")
-            ]
-            for lists, is_fresh, _ in batches:
-                options = is_fresh, self.wd_after_momentum, factor
-                self._apply(self.multi_tensor_sgd, lists, *settings, *options)
+        work = self._gather_given(grads, output_params)
+        self._step(work, Step(self), partial(self._update, scale=factor))
         return loss

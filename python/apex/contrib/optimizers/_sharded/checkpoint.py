@@ -11,24 +11,30 @@ from apex.contrib.optimizers._sharded import weights
 from apex.contrib.optimizers._sharded.layout import Bucket, Layout
 from apex.contrib.optimizers._sharded.ranks import Ranks
 from apex.contrib.optimizers._sharded.tensors import copy_all
-from apex.optimizers._base import Group, State
+from apex.optimizers import _counts
+from apex.optimizers._batches import Group, State
+from apex.optimizers._checkpoints import MASTER, fit_settings, states_of
 
-FORMAT, VERSION = "apex.sharded", 1
-_NVIDIAS_FORMAT = 2
+FORMAT, VERSION = "apex.sharded", 2
+# Version 1 has no count for each parameter. Then come NVIDIA's format, and that of torch.optim.
+_KNOWN = (FORMAT, VERSION), (FORMAT, 1), (2, None), (None, None)
 Checkpoint = dict[str, Any]
 
 
 def save(layout: Layout, state: Mapping[Any, State], groups: list[Group]) -> Checkpoint:
     """Return the checkpoint on every rank, given the groups as torch packs them. A collective."""
     index_of = {param: index for index, param in enumerate(layout.params)}
-    saved: dict[int, State] = {}
+    saved: dict[int, State] = {
+        index_of[param]: {"step": int(state[param]["step"])} for param in layout.slots
+    }
+    weights.follow_model(layout.slots.values(), state)
     for bucket in layout.buckets:
         pieces = {key: [state[s.param][key] for s in bucket.slots] for key in weights.MOMENTS}
         pieces["param"] = [weights.read(slot, state[slot.param]) for slot in bucket.slots]
         for key, own in pieces.items():
             for slot, whole in zip(bucket.slots, _gather(bucket, own, layout.ranks)):
-                saved.setdefault(index_of[slot.param], {})[key] = whole
-    groups = [{**_plain(group), "step": int(group["step"])} for group in groups]
+                saved[index_of[slot.param]][key] = whole
+    groups = list(map(_plain, groups))
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -47,7 +53,8 @@ def _gather(bucket: Bucket, pieces: list[Tensor], ranks: Ranks) -> list[Tensor]:
 
 def _plain(group: Group) -> Group:
     """Return a copy that shares no tensor with the running optimizer."""
-    return {key: v.clone() if isinstance(v, Tensor) else v for key, v in group.items()}
+    copies = {key: v.clone() if isinstance(v, Tensor) else v for key, v in group.items()}
+    return {**copies, **{key: int(group.get(key, 0)) for key in ("step", _counts.COUNTED)}}
 
 
 class Loaded:
@@ -64,23 +71,19 @@ class Loaded:
         self.groups: list[Group] = []
         self.states: dict[Tensor, State] = {}
         param_at: dict[Any, Tensor] = {}
-        for saved, own in zip(checkpoint["param_groups"], groups):
-            states = [checkpoint["state"].get(index) for index in saved["params"]]
+        every = states_of(checkpoint)
+        for given, own in zip(checkpoint["param_groups"], groups):
             # NVIDIA's Apex keeps one count for all groups, beside the parameters' state.
-            counted = {"step": checkpoint["state"].get("step", 0), **saved}
-            self.groups.append({**defaults, **saved, "step": _step_of(counted, states)})
-            for name in ("amsgrad", "maximize"):
-                if saved.get(name):
-                    raise ValueError(
-                        f"The checkpoint was saved with {name}=True, which the sharded optimizers "
-                        "lack. Resume it with the class that saved it."
-                    )
+            saved = {"step": checkpoint["state"].get("step", 0), **given}
+            states = [every.get(index, {}) for index in saved["params"]]
+            fit_settings("a sharded optimizer", saved, own, defaults)
+            _counts.fit(saved, states, are_live=False)
+            self.groups.append(saved)
             param_at.update(zip(saved["params"], own["params"]))
-            self.states.update((p, state) for p, state in zip(own["params"], states) if state)
-        # FusedAdam keeps its masters beside the state.
-        for param, master in zip(param_at.values(), checkpoint.get("master_params", ())):
-            if master is not None and param in self.states:
-                self.states[param] = {**self.states[param], "param": master}
+            for param, state in zip(own["params"], states):
+                if state.keys() - {MASTER}:
+                    masters = {"param": state[MASTER]} if MASTER in state else {}
+                    self.states[param] = {"step": saved["step"], **state, **masters}
         for param, state in self.states.items():
             _check_state(param, state)
         self._runs = [[param_at[index] for index in run] for run in checkpoint.get("layout", ())]
@@ -93,6 +96,7 @@ class Loaded:
         """Fill the new state of the placed parameters, and set the parameters that were saved."""
         for param, saved in self.states.items():
             slot = layout.slots[param]
+            state[param]["step"] = saved["step"]
             for key in weights.MOMENTS:
                 state[param][key].copy_(slot.piece_of(saved[key]))
             if "param" in saved:
@@ -101,27 +105,12 @@ class Loaded:
 
 def _check_format(checkpoint: Checkpoint) -> None:
     found = checkpoint.get("format"), checkpoint.get("version")
-    if found not in ((FORMAT, VERSION), (_NVIDIAS_FORMAT, None), (None, None)) or not (
-        "state" in checkpoint and "param_groups" in checkpoint
-    ):
+    if found not in _KNOWN or not ("state" in checkpoint and "param_groups" in checkpoint):
         raise ValueError(
             f"This checkpoint has format {found[0]!r}, version {found[1]!r} and the keys "
-            f"{list(checkpoint)}. Pass one of format {FORMAT!r} and version {VERSION}, or one of "
+            f"{list(checkpoint)}. Pass one of format {FORMAT!r} up to version {VERSION}, or one of "
             "FusedAdam, FusedLAMB, torch.optim.Adam or NVIDIA's DistributedFusedAdam in format 2."
         )
-
-
-def _step_of(group: Group, states: list[State | None]) -> int:
-    count: Any = group["step"]
-    present = [state for state in states if state]
-    # torch.optim counts steps for each parameter, and FusedAdam can keep such counts.
-    steps = {int(state.get("step", count)) - state.get("steps_behind", 0) for state in present}
-    if len(steps) > 1:
-        raise ValueError(
-            f"Parameters of one group have taken {sorted(steps)} steps in the checkpoint, but a "
-            "sharded optimizer has one count for each group. Resume it with FusedAdam."
-        )
-    return steps.pop() if steps else int(count)
 
 
 def _check_state(param: Tensor, state: State) -> None:

@@ -65,5 +65,3 @@ class Gatherer:
         views = {slot.param: buffer[slot.in_bucket] for slot in bucket.slots}
         apart = [param for param, view in views.items() if param.data_ptr() != view.data_ptr()]
         copy_all([views[param] for param in apart], apart)
-        for slot in bucket.slots:
-            slot.version = slot.param._version

@@ -47,6 +47,11 @@ class Gradients:
         self.shards[bucket] = shard if old is None else widened(old).add_(shard)
         self.forget_norms()
 
+    def discard(self, slot: Slot) -> None:
+        if slot.bucket in self.shards:
+            self.piece(slot).zero_()
+            self.forget_norms()
+
     def piece(self, slot: Slot) -> Tensor:
         return self.shards[slot.bucket][slot.in_shard]
 

@@ -43,8 +43,6 @@ class Slot:
         # Elements are counted in row-major order, whatever the parameter's strides.
         self.in_param = slice(first - start, last - start) if owned else slice(0, 0)
         self.in_shard = slice(first - shard.start, last - shard.start) if owned else slice(0, 0)
-        # The parameter's version when the optimizer last wrote it.
-        self.version = param._version
 
     def piece_of(self, whole: Tensor) -> Tensor:
         """Return this rank's elements of a tensor like the parameter. It may be a view."""

@@ -4,29 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from apex.contrib.optimizers._sharded import checkpoint, weights
 from apex.contrib.optimizers._sharded.gatherer import Gatherer
-from apex.contrib.optimizers._sharded.layout import Dtypes, Layout, Slot
+from apex.contrib.optimizers._sharded.layout import Dtypes, Layout
+from apex.contrib.optimizers._sharded.pieces import Pieces, take_pieces
 from apex.contrib.optimizers._sharded.reducer import Reducer
-from apex.contrib.optimizers._sharded.tensors import FLOATS, scalar
-from apex.optimizers._base import Closure, Group, evaluate
-from apex.optimizers._settings import check_settings
+from apex.contrib.optimizers._sharded.tensors import FLOATS
+from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._batches import Group
+from apex.optimizers._checkpoints import keep_rates
+from apex.optimizers._scalars import Packs, scalar
+from apex.optimizers._settings import check_settings, switch
 from apex.parallel._groups import ranks_agree
-
-
-class Pieces(NamedTuple):
-    """This rank's pieces of the trained parameters of one group. Many are empty."""
-
-    group: Group
-    grads: list[Tensor]
-    weights: list[Tensor]
-    exp_avgs: list[Tensor]
-    exp_avg_sqs: list[Tensor]
 
 
 def refuse_options(name: str, **options: tuple[Any, Any]) -> None:
@@ -55,6 +49,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     _custom_amp_unscale_grads = True
 
+    adam_w_mode = switch("adam_w_mode")
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -70,7 +66,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._gradients = reducer.gradients
         self._wanted_device = None if device is None else torch.device(device)
         self._weight_options = masters, remainders
-        super().__init__(params, defaults)
+        self._packs = Packs()
+        super().__init__(params, {**defaults, "maximize": False})
         if not layout.params:
             raise ValueError(f"{type(self).__name__} got only empty groups. Give it parameters.")
         self._move_steps()
@@ -208,6 +205,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.init_params()
             self.init_params(param)
         slot = self._layout.slots[param]
+        self._reducer.viewed.add(param)
         return self._reducer.buffer(slot.bucket)[slot.in_bucket].view(slot.shape)
 
     @torch.no_grad()
@@ -319,11 +317,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
         skip = self._gradients.overflow
         skip = scalar(0, self.device, torch.int32) if skip is None else skip
         slots = self._layout.slots.values()
+        weights.follow_model(slots, self.state)
         values = {slot: weights.read(slot, self.state[slot.param]) for slot in slots}
-        for group in self.param_groups:
-            group["step"].add_(1 - skip)
-        work = [self._pieces(group, values) for group in self.param_groups]
-        if work := [pieces for pieces in work if pieces.grads]:
+        sources = self._layout, self._reducer, self._packs, values
+        if work := take_pieces(self.param_groups, self.state, *sources, skip):
             self._update(work, skip)
         del work
         self._reducer.clear()
@@ -344,16 +341,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 "which are not in .grad. Call optimizer.unscale_grads(grad_scaler=scaler) instead."
             )
 
-    def _pieces(self, group: Group, values: dict[Slot, Tensor]) -> Pieces:
-        placed, fed = self._layout.slots, self._reducer.fed
-        slots = [placed[p] for p in group["params"] if p.requires_grad or p in fed]
-        return Pieces(
-            group,
-            [self._gradients.piece(slot) for slot in slots],
-            [values[slot] for slot in slots],
-            *([self.state[slot.param][key] for slot in slots] for key in weights.MOMENTS),
-        )
-
     @torch.no_grad()
     def state_dict(self) -> checkpoint.Checkpoint:
         """Return the whole state, on the CPU, on every rank. A collective."""
@@ -371,6 +358,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: checkpoint.Checkpoint) -> None:
         """Take this rank's part of a whole checkpoint, and set the parameters that it holds."""
         loaded: list[checkpoint.Loaded] = []
+        rates = [group["lr"] for group in self.param_groups]
 
         # The tensors go round torch, after the user's pre-hooks and before the user's post-hooks.
         def take_out(_: Any, saved: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
@@ -379,6 +367,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         def put_back(_: Any) -> None:
             self.param_sync()
+            keep_rates(self.param_groups, rates)
             loaded[0].place(self._layout)
             self._make_state()
             self._move_steps()

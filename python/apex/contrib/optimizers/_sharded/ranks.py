@@ -77,6 +77,10 @@ class Ranks:
         dist.all_reduce(tensor, group=self.shards)
         return tensor
 
+    def any_of_all(self, flags: Tensor) -> Tensor:
+        dist.all_reduce(flags, dist.ReduceOp.MAX, self.everyone)
+        return flags
+
     def copy_from_first(self, tensor: Tensor) -> Tensor:
         dense = tensor.contiguous()
         dist.broadcast(dense, dist.get_global_rank(self.everyone, 0), self.everyone)

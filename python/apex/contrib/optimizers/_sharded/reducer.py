@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +20,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.guard import is_guarded
 from apex.contrib.optimizers._sharded.layout import Bucket, Layout
+from apex.contrib.optimizers._sharded.marks import Marks, remove_mark
 from apex.contrib.optimizers._sharded.ranks import Work
 from apex.contrib.optimizers._sharded.tensors import add_all
 from apex.parallel._backward import BackwardWatcher
 
-# A parameter has one hook, so that a discarded optimizer takes no gradient from its successor.
+# A parameter has one pair of hooks, so that a discarded optimizer takes nothing from its successor.
 _hooks = WeakIdKeyDictionary()
 
 
@@ -56,6 +58,9 @@ class Reducer:
         self.gradients = Gradients(layout)
         # The parameters whose `.grad` was taken since the last `clear()`.
         self.fed: set[Tensor] = set()
+        # Those whose gradients the caller may add to the buffers itself.
+        self.viewed: set[Tensor] = set()
+        self._marks = Marks()
         self._watched: set[Tensor] = set()
         self._first_arrivals: dict[Tensor, None] = {}
         self._buffers: dict[Bucket, Tensor] = {}
@@ -73,11 +78,20 @@ class Reducer:
             if (reducer := reference()) is not None:
                 reducer._on_gradient(param)
 
+        def early_hook(owner: weakref.ref[Tensor], _: Tensor) -> None:
+            if (reducer := reference()) is not None:
+                reducer._before_gradient()
+            remove_mark(owner())
+
         for param in self._layout.params:
             if param not in self._watched and param.requires_grad and param.is_leaf:
-                if param in _hooks:
-                    _hooks[param].remove()
-                _hooks[param] = param.register_post_accumulate_grad_hook(hook)
+                for handle in _hooks.get(param, ()):
+                    handle.remove()
+                remove_mark(param)
+                _hooks[param] = (
+                    param.register_hook(partial(early_hook, weakref.ref(param))),
+                    param.register_post_accumulate_grad_hook(hook),
+                )
                 self._watched.add(param)
 
     def buffer(self, bucket: Bucket) -> Tensor:
@@ -92,6 +106,7 @@ class Reducer:
     def sync(self) -> None:
         """Bring `gradients` up to date. This sends nothing if it already is."""
         self._end_pass()  # of a backward that raised
+        self._lift_marks()
         self.place()
         layout = self._layout
         if (
@@ -100,8 +115,39 @@ class Reducer:
             or any(param.grad is not None for param in layout.params)
         ):
             self._finish_round()
+        self._place_marks()
+
+    def used(self, params: list[Tensor]) -> Tensor:
+        """Return 1 for each parameter that has a gradient on any rank, else 0. A collective."""
+        own = [param in self.fed or param in self.viewed for param in params]
+        device = self._layout.params[0].device
+        flags = torch.tensor(own, dtype=torch.int32, pin_memory=device.type == "cuda", device="cpu")
+        return self._ranks.any_of_all(flags.to(device, non_blocking=True))
+
+    def _place_marks(self) -> None:
+        if self.fed and self._pass is None:
+            self._marks.place(
+                p for p in self._layout.slots if p.requires_grad and p not in self.viewed
+            )
+
+    def _lift_marks(self) -> None:
+        """Discard the gradients that the caller has cleared, as by `model.zero_grad()`."""
+        for param in self._marks.lift():
+            slot = self._layout.slots[param]
+            self.fed.discard(param)
+            self.gradients.discard(slot)
+            if slot.bucket in self._buffers:
+                self._buffers[slot.bucket][slot.in_bucket].zero_()
+
+    @torch.no_grad()
+    def _before_gradient(self) -> None:
+        if self._marks.are_placed:
+            self._lift_marks()
+            # torch.autograd.grad accumulates nothing, so no pass would end and restore them.
+            torch.autograd.Variable._execution_engine.queue_callback(self._place_marks)
 
     def clear(self) -> None:
+        self._marks.lift()
         if self._pass is not None:
             self._pass.watcher.cancel()
         self._pass = None
@@ -180,6 +226,7 @@ class Reducer:
             self.place()
             for bucket in self._layout.buckets:
                 self._collect(bucket)
+        self._place_marks()
 
     def _collect(self, bucket: Bucket) -> None:
         slots = [slot for slot in bucket.slots if slot.param.grad is not None]

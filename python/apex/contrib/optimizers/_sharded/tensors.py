@@ -31,14 +31,3 @@ def squared_norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def scalar(
-    value: float | Tensor, device: torch.device, dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """Return a number, or a tensor of one element, as a 0-d tensor on the device."""
-    if isinstance(value, Tensor) and value.device.type != "cpu":
-        return value.detach().to(device, dtype).reshape(())
-    # Filled and not copied, since the host would wait for a copy.
-    number = value.item() if isinstance(value, Tensor) else value
-    return torch.full((), number, dtype=dtype, device=device)

@@ -6,11 +6,14 @@ They are a master copy in `state["param"]`, or the parameter itself, or for bf16
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 import torch
 from torch import Tensor
 
 from apex.contrib.optimizers._sharded.layout import Slot
-from apex.optimizers._base import State
+from apex.optimizers._batches import State
+from apex.optimizers._masters import Masters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -18,22 +21,31 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def new_state(slot: Slot, masters: bool, remainders: bool) -> State:
     bucket, piece = slot.bucket, slot.piece_of(slot.param)
     dtype, model_dtypes = bucket.dtypes.state, {bucket.param_dtype, bucket.param_sync_dtype}
-    state = {key: torch.zeros_like(piece, dtype=dtype) for key in MOMENTS}
+    state: State = {key: torch.zeros_like(piece, dtype=dtype) for key in MOMENTS}
+    state["step"] = 0
     if remainders and dtype == torch.float32 and model_dtypes == {torch.bfloat16}:
         state["param_remainder"] = torch.zeros_like(piece, dtype=torch.int16)
     elif (masters or remainders) and model_dtypes != {dtype}:
         state["param"] = piece.to(dtype, copy=True)
-    slot.version = slot.param._version
     return state
+
+
+def follow_model(slots: Iterable[Slot], state: Mapping[Tensor, State]) -> None:
+    """Where a master does not round to its parameter, give it the parameter's value."""
+    pairs = []
+    for slot in slots:
+        if (master := state[slot.param].get("param")) is not None:
+            piece, sent = slot.piece_of(slot.param), slot.bucket.param_sync_dtype
+            if sent in (piece.dtype, master.dtype):
+                pairs.append((piece, master))
+            else:  # it is rounded twice on its way
+                master.copy_(torch.where(master.to(sent).to(piece.dtype) == piece, master, piece))
+    Masters().reconcile(pairs)
 
 
 def read(slot: Slot, state: State) -> Tensor:
     """Return the values. After they are changed in place, they go to `settle`."""
     if (master := state.get("param")) is not None:
-        if slot.version != slot.param._version:  # the model was loaded or initialised again
-            piece = slot.piece_of(slot.param)
-            kept = master.to(slot.bucket.param_sync_dtype).to(piece.dtype) == piece
-            master.copy_(torch.where(kept, master, piece))
         return master
     piece = slot.piece_of(slot.param)
     if (remainder := state.get("param_remainder")) is None:
@@ -67,4 +79,3 @@ def write(slot: Slot, state: State, whole: Tensor) -> None:
         whole, remainder = split(whole.float())
         state["param_remainder"].copy_(slot.piece_of(remainder))
     slot.param.copy_(whole.to(slot.bucket.param_sync_dtype))
-    slot.version = slot.param._version
