@@ -13,10 +13,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from typing import Any, Callable
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from apex._autocast_utils import _16_BIT, _cast
 from apex._compat import get_autocast_dtype, set_autocast_enabled
@@ -44,8 +44,9 @@ _IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add ten
 
 Choice = Callable[[Any], "torch.dtype | None"]
 
-# Those of the models and optimizers that `initialize` was given.
-model_parameters = WeakIdKeyDictionary()
+# Those of the models and optimizers that `initialize` was given, by their C++ objects: PyTorch 2.1
+# hands a kernel other Python objects.
+model_parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def is_in_block() -> bool:
@@ -67,7 +68,7 @@ def _dtypes(value: Any) -> set[torch.dtype]:
 
 def _narrowing(device: str, knows_models: bool) -> Choice:
     def is_from_model(tensor: Tensor, dtype: torch.dtype) -> bool:
-        if tensor.dtype == dtype or tensor.grad_fn is not None or tensor in model_parameters:
+        if tensor.dtype == dtype or tensor.grad_fn is not None or tensor._cdata in model_parameters:
             return True
         # A compiler sees stand-ins for the parameters.
         is_unknown = not knows_models or type(tensor) not in (Tensor, torch.nn.Parameter)

@@ -126,7 +126,7 @@ def initialize(
     _precision.set_aside(originals)
     if properties.patch_torch_functions:
         trained = [model.parameters() for model in models] + [s.model_params() for s in stashes]
-        _rules.model_parameters.update((param, None) for each in trained for param in each)
+        _rules.model_parameters.update((param._cdata, param) for each in trained for param in each)
         _casts.start(_initialize.device_of(models), properties.patch_torch_functions_type)
         _amp_state.handle = AmpHandle(properties.loss_scale)
     settings = ", ".join(f"{name}={value}" for name, value in properties.options.items())
