@@ -13,7 +13,7 @@ from benchmarks import (
 )
 from benchmarks.case import Case
 from benchmarks.layers import mlp_case, norm_case
-from benchmarks.optimizers import MODELS, list_case
+from benchmarks.optimizers import MODELS, list_case, master_cases
 
 GPT2, SMALL = MODELS
 FAMILIES = (
@@ -53,6 +53,7 @@ def standard_cases() -> list[Case]:
         norm_case(True, True, 16384, 4096, 451),
         norm_case(True, True, 4096, 16384, 735),
         *(case for family in FAMILIES for case in family.cases()),
+        *master_cases(),
     ]
 
 

@@ -107,3 +107,24 @@ def list_case(
 
     name = f"{job}, {model}" + ("" if dtype == torch.float32 else f" {dtype_name(dtype)}")
     return Case(name, prepare, bytes_each * sum(map(prod, MODELS[model])), apex_on_h100, wall_calls)
+
+
+def master_cases() -> list[Case]:
+    """A bf16 model with master weights. The floor leaves out the reads that follow the model."""
+    shapes = MODELS["GPT-2 124M"]
+
+    def prepare(make: Any, **options: Any) -> Contenders:
+        params = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        return {"ours": make(params, **options).step}
+
+    adam = partial(prepare, optimizers.FusedAdam, capturable=True, master_weights=True)
+    lamb = partial(
+        prepare, optimizers.FusedMixedPrecisionLamb, reduced_precision_dtype=torch.bfloat16
+    )
+    count = sum(map(prod, shapes))
+    return [
+        Case("Adam, GPT-2 124M bfloat16 with masters", adam, 30 * count),
+        Case("LAMB, GPT-2 124M bfloat16 with masters", lamb, 42 * count),
+    ]

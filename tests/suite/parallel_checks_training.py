@@ -1,6 +1,7 @@
 """What each rank checks of optimizers and amp under torch's and apex's data parallelism."""
 
 import copy
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from apex import amp, optimizers, parallel
 
-from .amp_support import backward
+from .amp_support import Weights, backward, grads, start
 from .optimizing import give_gradients, new_params, saved_and_loaded, train
 
 BF16 = torch.bfloat16
@@ -42,6 +43,25 @@ def check_zero_redundancy_optimizer_resumes_bit_for_bit(device, rank, size):
         for twin, param in zip(twins, params):
             states = resumed.optim.state.get(twin, {}), optimizer.optim.state.get(param, {})
             torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def check_amp_averages_what_has_accumulated_without_synchronizing(device, rank, size):
+    @contextmanager
+    def disabled(wrapper):
+        wrapper.disable_allreduce()
+        yield
+        wrapper.enable_allreduce()
+
+    torchs = nn.parallel.DistributedDataParallel
+    for wrap, pause in ((torchs, torchs.no_sync), (parallel.DistributedDataParallel, disabled)):
+        model, optimizer = start("O2", Weights(device).float(), loss_scale=4)
+        del model.forward  # as when it is compiled, amp learns nothing from a call
+        wrapper = wrap(model)
+        with pause(wrapper):
+            backward(wrapper(2 * rank, 1), optimizer)
+        backward(wrapper(1, 1), optimizer)
+        assert grads(optimizer) == [size, 2]
+    amp.initialize([], enabled=False)
 
 
 def _broadcast(model):

@@ -1,6 +1,7 @@
 """Optimizers under amp, and their master weights."""
 
 import copy
+import pickle
 import warnings
 from functools import partial
 
@@ -186,6 +187,30 @@ def test_clipping(device, of_model):
     assert nn.utils.clip_grad_norm_(params, 2).item() == pytest.approx(4, rel=1e-3)
     optimizer.step()
     assert masters(optimizer) == pytest.approx([0.875, 0.875], rel=1e-3)
+
+
+def test_gradients_may_be_changed_through_data_on_either_side(device):
+    model, optimizer = start("O2", Weights(device), loss_scale=1024)
+    for _ in range(2):
+        backward(model(1 + 2**-8, 2), optimizer)
+        model.a.grad.data.div_(2)  # as after an all-reduce by hand
+    optimizer.param_groups[0]["params"][1].grad.data.clamp_(max=3)
+    assert grads(optimizer) == [pytest.approx(0.753, abs=1e-3), 3]
+    optimizer.param_groups[0]["params"][1].grad.data.clamp_(max=1)
+    model.a.grad = None
+    optimizer.step()
+    assert masters(optimizer) == [1, 0.875]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda parts: pickle.loads(pickle.dumps(parts))])
+@pytest.mark.parametrize("make", [optim.SGD, apex.optimizers.FusedSGD])
+def test_a_copy_of_the_optimizer_trains_the_copy_of_the_model(clone, make):
+    first = start("O2", Weights(), make, lr=TINY, loss_scale=4)
+    step(*first, 1)
+    model, optimizer = clone(first)
+    step(model, optimizer, 2**13)
+    assert (model.a[0], masters(optimizer)[0]) == (0.5, 0.5 - TINY)
+    assert (first[0].a[0], masters(first[1])[0]) == (1, 1 - TINY)
 
 
 def test_backward_without_scale_loss():

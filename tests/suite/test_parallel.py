@@ -119,13 +119,15 @@ def test_conversion_keeps_tensors_modes_and_sharing():
     assert convert_syncbn_model(bare, channel_last=True).channel_last
 
 
-def test_conversion_warns_of_what_a_subclass_loses():
+def test_conversion_refuses_to_lose_the_forward_of_a_subclass():
     class WithActivation(nn.BatchNorm1d):
         def forward(self, x):
             return super().forward(x).tanh()
 
-    with pytest.warns(UserWarning, match="WithActivation has a forward of its own"):
-        assert type(convert_syncbn_model(WithActivation(3))) is SyncBatchNorm
+    model = nn.Sequential(nn.BatchNorm1d(3), WithActivation(3))
+    with pytest.raises(ValueError, match="'1' is a WithActivation, whose own forward"):
+        convert_syncbn_model(model)
+    assert type(model[0]) is nn.BatchNorm1d
 
 
 def test_conversion_refuses_a_lazy_layer_untouched():

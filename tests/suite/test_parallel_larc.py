@@ -127,3 +127,12 @@ def test_the_host_does_not_wait():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(exact(param), start)
+
+
+def test_maximize_negates_the_gradient_and_not_the_decay(device):
+    params = [torch.full((3,), 2.0, device=device) for _ in range(2)]
+    for param, sign in zip(params, (1, -1)):
+        param.grad = torch.tensor([1.0, -2.0, 0.5], device=device) * sign
+        LARC(torch.optim.SGD([param], 0.1, weight_decay=0.5, maximize=sign < 0)).step()
+    torch.testing.assert_close(*params)
+    assert params[0][0] < 2

@@ -54,6 +54,21 @@ def check(ours, reference, x):
     return y, dx, dy
 
 
+def test_tables_that_are_learned_get_their_gradient(device):
+    x, dy = random((2, 5, 2, 3, 8), device=device)
+    angles = random((6, 1, 1, 4), device=device).requires_grad_()
+    wide = exact(angles).requires_grad_()
+    turning = exact(x)[..., :4]
+    partners = torch.cat([-turning[..., 2:], turning[..., :2]], -1)
+    y = turning * wide[:5].cos() + partners * wide[:5].sin()
+    (expected,) = torch.autograd.grad(y, wide, exact(dy)[..., :4])
+    for ours in (
+        fused_apply_rotary_pos_emb(x, angles),
+        fused_apply_rotary_pos_emb_cached(x, angles.cos(), angles.sin()),
+    ):
+        assert_close(torch.autograd.grad(ours, angles, dy)[0], expected)
+
+
 @each_dtype
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_angles(device, dtype, batch_first):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex.amp._masters import Pair, show_grads
+from apex.amp._masters import Pair, ShownGradients
 from apex.amp.scaler import LossScaler
 
 
@@ -29,6 +29,8 @@ class ScaledGradients:
         self._pairs = pairs
         self._earlier = {param: _take_grad(param, keep=True) for param in params}
         for pair in pairs:
+            if pair.shown is not None:
+                pair.shown.withdraw(pair)
             _take_grad(pair.param, keep=False)
             pair.note_grad()
 
@@ -66,4 +68,4 @@ class ScaledGradients:
         for param, earlier in self._earlier.items():
             if param.grad is None:
                 param.grad = earlier
-        show_grads(self._pairs)
+        ShownGradients(self._pairs)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import sys
-import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from functools import partial
 from itertools import chain
 from types import MethodType
@@ -19,13 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from apex._autocast_utils import _16_BIT
 from apex._compat import is_compiling
-from apex.amp import _casts
+from apex.amp import _casts, _wrappers
 from apex.amp._amp_state import _amp_state
 from apex.amp._precision import take_loaded_digits
 from apex.amp._properties import Properties
-
-# The wrappers that have run one of amp's models.
-_ddp_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def applier(value: Any, fn: Callable[[Any], Any]) -> Any:
@@ -98,15 +93,7 @@ def _before_forward(model: nn.Module) -> None:
         if first is not None and first.is_cuda:  # it has moved since `initialize`
             _casts.start("cuda", casts.dtype, casts.allow_banned, casts.knows_models)
     _casts.join_thread()
-    if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
-        _ddp_wrappers.add(wrapper)
-
-
-def unsynchronized_parameters() -> Iterator[Tensor]:
-    """Yield the parameters of the models that are inside DistributedDataParallel's `no_sync`."""
-    for wrapper in _ddp_wrappers:
-        if not wrapper.require_backward_grad_sync:
-            yield from wrapper.parameters()
+    _wrappers.note(DistributedDataParallel._active_ddp_module)
 
 
 def _forward(
@@ -170,8 +157,7 @@ def check(model: Any) -> None:
         raise TypeError(
             f"models must be a torch.nn.Module or a list of them, but has a {type(model).__name__}."
         )
-    apex_ddp = getattr(sys.modules.get("apex.parallel"), "DistributedDataParallel", ())
-    if isinstance(model, (DistributedDataParallel, nn.DataParallel, apex_ddp)):
+    if isinstance(model, nn.DataParallel) or _wrappers.is_distributed(model):
         raise RuntimeError(
             f"The model is already wrapped in {type(model).__name__}. "
             "Call amp.initialize first, and wrap the model that it returns."
@@ -202,6 +188,7 @@ def _cast(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool) -> No
 
 def prepare(model: nn.Module, properties: Properties, output_type: torch.dtype | None) -> None:
     """Change the model in place. Whatever an earlier call did to it is replaced."""
+    _wrappers.watch()
     dtype = properties.cast_model_type
     if dtype is not None:
         _cast(model, dtype, bool(properties.keep_batchnorm_fp32))

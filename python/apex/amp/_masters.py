@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-import amp_C
 from apex.amp._precision import precise
 from apex.amp.scaler import is_plain
-from apex.multi_tensor_apply import multi_tensor_applier
-from apex.optimizers._masters import follow_device, new_master
-
-
-def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copy each (source, target) in a few launches, unseen by autograd's version counters."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for source, target in pairs:
-        by_device[source.device] += source, target
-    with torch.no_grad():
-        for device, flat in by_device.items():
-            flag = torch.zeros(1, dtype=torch.int32, device=device)
-            multi_tensor_applier(amp_C.multi_tensor_scale, flag, [flat[0::2], flat[1::2]], 1.0)
+from apex.optimizers._masters import Masters, follow_device, new_master
 
 
 def _merged(wide: Tensor, rounded: Tensor) -> Tensor:
@@ -35,14 +22,16 @@ def _merged(wide: Tensor, rounded: Tensor) -> Tensor:
 class Pair:
     """Keeps a master in line with what a script does to the model's gradient."""
 
-    def __init__(self, param: Tensor) -> None:
-        self.param = param
-        values = precise.get(param, param)
-        values = values if values.shape == param.shape else param
-        self.master = nn.Parameter(new_master(param).copy_(values.detach()), param.requires_grad)
-        vars(self.master).update(vars(param))
+    def __init__(self, param: Tensor, master: Tensor | None = None) -> None:
+        if master is None:
+            values = precise.get(param, param)
+            values = values if values.shape == param.shape else param
+            master = nn.Parameter(new_master(param).copy_(values.detach()), param.requires_grad)
+            vars(master).update(vars(param))
+        self.param, self.master = param, master
         precise[param] = self.master.detach()
         self.optimizers = 0
+        self.shown: ShownGradients | None = None
         # The model's gradient and its version when last seen. Weak, so that zero_grad frees it.
         self._seen: tuple[weakref.ref[Tensor], int] | None = None
 
@@ -55,7 +44,7 @@ class Pair:
         master.requires_grad = param.requires_grad
 
     def follow_grad(self) -> None:
-        """Take over a change of the gradient: model.zero_grad(), clipping, a plain backward."""
+        """Take over a gradient that was replaced or zeroed, as by model.zero_grad()."""
         grad, own = self.param.grad, self.master.grad
         if self._has_seen(grad):
             return
@@ -79,16 +68,53 @@ class Pair:
         return self._seen[1] == grad._version and self._seen[0]() is grad
 
 
-def show_grads(pairs: Iterable[Pair]) -> None:
-    """Give the model its masters' gradients, rounded, for the scripts that read them there."""
-    copies = []
+class ShownGradients:
+    """Gives the model its masters' gradients, rounded, for the scripts that use them there."""
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        shown = {}
+        for pair in pairs:
+            own, grad = pair.master.grad, pair.param.grad
+            if own is not None and is_plain(own) and is_plain(grad):
+                if grad is None:
+                    grad = pair.param.grad = torch.empty_like(pair.param)
+                shown[id(pair)] = grad, own
+            elif own is not None:
+                pair.param.grad = own.to(pair.param.dtype)
+            pair.note_grad()
+            pair.shown = self
+        # Weak, so that zero_grad frees them.
+        self._references = {key: list(map(weakref.ref, both)) for key, both in shown.items()}
+        self._devices = {key: grad.device for key, (grad, _) in shown.items()}
+        self._sync = Masters()
+        self._sync.publish(shown.values())
+
+    def withdraw(self, pair: Pair) -> None:
+        self._references.pop(id(pair), None)
+
+    def reconcile(self) -> None:
+        """Pass on a change of either, even through `.data`, such as clipping or an all-reduce."""
+        pairs, any_is_left = [], False
+        for key, device in self._devices.items():
+            grad, own = [reference() for reference in self._references.get(key, ())] or (None, None)
+            if grad is not None and own is not None and grad.device == own.device == device:
+                any_is_left = True
+            else:  # the others keep their places
+                grad, own = _nothing(device)
+            pairs.append((grad, own))
+        if any_is_left:
+            self._sync.reconcile(pairs)
+
+
+@functools.cache
+def _nothing(device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.empty(0, device=device), torch.empty(0, device=device)
+
+
+def follow_grads(pairs: Iterable[Pair]) -> None:
+    pairs = list(pairs)
+    for shown in dict.fromkeys(pair.shown for pair in pairs):
+        if shown is not None:
+            shown.reconcile()
     for pair in pairs:
-        own, grad = pair.master.grad, pair.param.grad
-        if own is not None and is_plain(own) and is_plain(grad):
-            if grad is None:
-                grad = pair.param.grad = torch.empty_like(pair.param)
-            copies.append((own, grad))
-        elif own is not None:
-            pair.param.grad = own.to(pair.param.dtype)
-        pair.note_grad()
-    _copy_all(copies)
+        pair.follow_grad()

@@ -16,7 +16,7 @@ from apex._autocast_utils import _16_BIT
 from apex.amp import _casts
 from apex.amp._amp_state import maybe_print
 from apex.amp._gradients import ScaledGradients
-from apex.amp._masters import Pair
+from apex.amp._masters import Pair, follow_grads
 from apex.amp._precision import precise, replicas_differ
 from apex.amp.scaler import LossScaler
 from apex.optimizers._masters import Masters, check_saved, load_saved, swap_in
@@ -46,7 +46,7 @@ def find_stash(optimizer: Any) -> Stash | None:
 
 
 class Stash:
-    """An optimizer's `_amp_stash`. Constructing it replaces five of the optimizer's methods."""
+    """An optimizer's `_amp_stash`. Constructing it replaces some of the optimizer's methods."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = innermost(optimizer)
@@ -61,8 +61,13 @@ class Stash:
         self._has_new_masters = False
         for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
             self._wrap(name, getattr(self, f"_{name}"))
+        self._wrap("__getstate__", lambda get: {**get(), "_amp_stash": self})
         self.optimizer._amp_stash = self
         self.optimizer._lazy_init_maybe_master_weights = self.follow_model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of an optimizer trains the copy of its model."""
+        return _copy, (self.optimizer, self.loss_scalers, self._shared is not None, self._weights())
 
     def _wrap(self, name: str, replacement: Method) -> None:
         original = getattr(self.optimizer, name)
@@ -155,8 +160,8 @@ class Stash:
     def follow_model(self) -> None:
         """Pass on what the script has done to the model or to the masters."""
         self._reconcile()
-        for pair in self._pairs.values() if self.scaled is None else ():
-            pair.follow_grad()
+        if self.scaled is None:
+            follow_grads(self._pairs.values())
 
     @torch._disable_dynamo
     def _reconcile(self, *_: Any) -> None:
@@ -186,11 +191,10 @@ class Stash:
         if self.scaled is not None:
             self.scaled.continue_with(scaler)
             return
-        for param in own:
-            if pair := self._pairs.get(param):
-                pair.follow_parameter()
-                pair.follow_grad()
         pairs = [self._pairs[param] for param in own if param in self._pairs]
+        for pair in pairs:
+            pair.follow_parameter()
+        follow_grads(pairs)
         self.scaled = ScaledGradients([p for p in own if p not in self._pairs], pairs, scaler)
 
     @torch._disable_dynamo
@@ -317,6 +321,18 @@ class Stash:
         result = load_state_dict({k: v for k, v in state_dict.items() if k != MASTERS_KEY})
         load_saved(self._sync, masters, values)
         return result
+
+
+def _copy(
+    optimizer: Any, scalers: list[LossScaler], has_masters: bool, weights: list[Any]
+) -> Stash:
+    stash = Stash(optimizer)
+    stash.loss_scalers = scalers
+    for param, master in weights:
+        stash._pairs[master] = pair = Pair(param, master)
+        pair.optimizers = 1
+    stash._shared = {pair.param: pair for pair in stash._pairs.values()} if has_masters else None
+    return stash
 
 
 def _has_step_hooks(optimizer: Any) -> bool:

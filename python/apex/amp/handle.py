@@ -13,8 +13,8 @@ from torch import Tensor
 from apex._compat import is_compiling
 from apex.amp import _casts
 from apex.amp._amp_state import _amp_state
-from apex.amp._initialize import unsynchronized_parameters
 from apex.amp._optimizer import Stash, check_overflow, find_stash
+from apex.amp._wrappers import unsynchronized_parameters
 from apex.amp.scaler import LossScaler
 
 

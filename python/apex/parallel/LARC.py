@@ -89,6 +89,8 @@ class LARC(OptimizerWrapper):
                         "Put that parameter in a group with weight_decay=0."
                     )
                 by_device[param.device].append(param)
+            # The optimizer will negate the gradient, and must not negate the decay with it.
+            decay = -decay if group.get("maximize") else decay
             batches += [(params, group["lr"], decay) for params in by_device.values()]
         for batch in batches:
             self._rescale(*batch)
@@ -101,7 +103,8 @@ class LARC(OptimizerWrapper):
         flag = torch.zeros(1, dtype=torch.int32, device=params[0].device)
         param_norms, grad_norms = _l2norm(flag, params + grads, True)[1].chunk(2)
 
-        rates = self.trust_coefficient * param_norms / (grad_norms + decay * param_norms + self.eps)
+        bounds = grad_norms + abs(decay) * param_norms + self.eps
+        rates = self.trust_coefficient * param_norms / bounds
         if self.clip:
             if isinstance(lr, Tensor):
                 lr = lr.to(rates.device) if lr.is_cuda else float(lr)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -22,6 +20,12 @@ def convert_syncbn_model(
                 f"The batch norm {name!r} is lazy and has no size yet. "
                 "Run the model once before converting it."
             )
+        if isinstance(layer, _BatchNorm) and _has_own_forward(layer):
+            raise ValueError(
+                f"The batch norm {name!r} is a {type(layer).__name__}, whose own forward would be "
+                "lost, with any activation in it. Convert the other layers one by one, or use the "
+                "converter of its library, such as timm's convert_sync_batchnorm."
+            )
     # A layer that appears in several places stays one layer.
     done: dict[nn.Module, nn.Module] = {}
 
@@ -36,17 +40,16 @@ def convert_syncbn_model(
     return convert(module)
 
 
+def _has_own_forward(layer: _BatchNorm) -> bool:
+    plain = _BatchNorm.forward, nn.SyncBatchNorm.forward
+    return not isinstance(layer, SyncBatchNorm) and type(layer).forward not in plain
+
+
 def _replacement(old: _BatchNorm, group: ProcessGroup, channel_last: bool) -> SyncBatchNorm:
     if isinstance(old, SyncBatchNorm):
         old.process_group = group
         old.channel_last = old.channel_last or channel_last
         return old
-    if type(old).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
-        warnings.warn(
-            f"{type(old).__name__} has a forward of its own, and SyncBatchNorm replaces it. "
-            "Anything that it does besides normalizing, such as an activation, is lost.",
-            stacklevel=1,
-        )
     settings = old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats
     new = SyncBatchNorm(*settings, group, channel_last)
     for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):

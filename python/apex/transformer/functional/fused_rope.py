@@ -1,4 +1,4 @@
-"""Rotary position embedding. Tables are [positions, 1, 1, r], and get no gradient."""
+"""Rotary position embedding. Tables are [positions, 1, 1, r]."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from apex._exporting import is_exporting
 from apex._ops import ops
+from apex._ops._registry import is_differentiated
 from apex.transformer.functional._rope_forms import as_sequence, image_tables, packed_as_batch
 
 
@@ -44,7 +45,8 @@ def _rotate(
     blocks: int = 1,
     batch_first: bool = False,
 ) -> Tensor:
-    if not is_exporting():
+    # The kernel gives the tables no gradient.
+    if not (is_exporting() or is_differentiated(table, sines)):
         return _Rotate.apply(x, table, sines, offsets, blocks, batch_first)
     positions = torch.arange(x.shape[0], device=x.device)
     if offsets is not None:
@@ -52,8 +54,8 @@ def _rotate(
         positions = positions - (offsets * (offsets <= positions[:, None])).amax(1)
         positions = torch.where(is_padding, positions.clamp(max=table.shape[0] - 1), positions)
     wide = torch.promote_types(x.dtype, torch.float32)
-    rows = table.detach()[positions].to(wide)
-    cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, sines.detach()[positions])
+    rows = table[positions].to(wide)
+    cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, sines[positions])
     turning, kept = x[..., : table.shape[3]].to(wide), x[..., table.shape[3] :]
     halves = turning.chunk(2 * blocks, -1)
     partners = [-halves[i + 1] if i % 2 == 0 else halves[i - 1] for i in range(2 * blocks)]
