@@ -35,6 +35,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _counts_steps = False
     # Whether a parameter's step depends on its norm, or its gradient's.
     _is_layerwise = False
+    # The ids of the dicts in `state` that `_place_scalars` has seen.
+    _known_states: frozenset[int] = frozenset()
     # Attributes that a copy or a pickle keeps, besides those that torch keeps.
     _attributes: tuple[str, ...] = ("set_grad_none", "_dummy_overflow_buf")
 
@@ -121,6 +123,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Return the batches of each group that has parameters, and create missing state."""
         if (work := self._gather_as_usual()) is not None:
             return work
+        if not is_compiling():
+            self._place_scalars()
         grads = [[param.grad for param in group["params"]] for group in self.param_groups]
         # Before any state is made, so that a refused gradient leaves everything as it was.
         for each in grads:
@@ -151,10 +155,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not (found := _fast.states(params, self.state, self._state_keys, position)):
                 return None
             states, columns, position = found
+            if states and id(states[0]) not in self._known_states:
+                return None
             grads: Any = _fast.GradientsOf(params)
             batch = Batch([grads, params, *columns], states)
             work.append((group, [batch] if params else []))
         return work
+
+    def _place_scalars(self) -> None:
+        """ZeroRedundancyOptimizer loads new dicts, with a scalar parameter's state on the CPU."""
+        if self._known_states.issuperset(map(id, self.state.values())):
+            return
+        self._known_states = frozenset(map(id, self.state.values()))
+        for param, state in self.state.items():
+            for key in (*self._state_keys, _checkpoints.MASTER):
+                if isinstance(param, Tensor) and param.dim() == 0 and key in state:
+                    state[key] = state[key].to(param.device)
 
     def _batches(self, lists: list[list[Any]]) -> list[Batch]:
         """Take gradients, some of them None, then parameters, then any lists to go last."""
