@@ -117,12 +117,12 @@ class MixedPrecisionOptimizer(FusedOptimizer):
         masters = []
         for param, state in zip(batch.params, batch.states):
             master = state.get(MASTER)
+            waiting = self._waiting.pop(param, None) if self._waiting else None
             if not self._needs_master(param):
                 master = None
                 state.pop(MASTER, None)
             elif master is None:
-                master = self._waiting.pop(param, None)
-                master = state[MASTER] = new_master(param) if master is None else master
+                master = state[MASTER] = new_master(param) if waiting is None else waiting
                 follow_device(param, master)
             masters.append(master)
         whole = Batch([*batch.lists, masters], batch.states, batch.is_fresh)
