@@ -30,13 +30,6 @@ from patients import (
 from toy import Toy
 
 
-@pytest.fixture
-def patient(tmp_path):
-    patient = Patient.venv(tmp_path)
-    write(patient.site / "pip/__init__.py", "")
-    return patient
-
-
 @pytest.mark.parametrize(
     ("code", "words"),
     [

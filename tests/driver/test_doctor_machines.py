@@ -18,7 +18,6 @@ from patients import (
     PASCAL,
     URL,
     V100,
-    Patient,
     as_conda,
     command_for,
     ids,
@@ -27,13 +26,6 @@ from patients import (
     write_driver,
     write_torch,
 )
-
-
-@pytest.fixture
-def patient(tmp_path):
-    patient = Patient.venv(tmp_path)
-    write(patient.site / "pip/__init__.py", "")
-    return patient
 
 
 @pytest.mark.parametrize(
