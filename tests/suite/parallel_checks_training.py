@@ -33,7 +33,7 @@ def check_zero_redundancy_optimizer_resumes_bit_for_bit(device, rank, size):
         for target in range(size):
             optimizer.consolidate_state_dict(target)
             if target == rank:
-                saved = saved_and_loaded(optimizer.state_dict())
+                saved = saved_and_loaded(optimizer.state_dict(), only=False)
         twins = copy.deepcopy(params)
         resumed = new(twins)
         resumed.load_state_dict(saved)
