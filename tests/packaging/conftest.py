@@ -79,3 +79,20 @@ def nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setitem(DRIVER_ENVIRONMENT, "PATH", f"{script.parent}:{os.environ['PATH']}")
     monkeypatch.setitem(DRIVER_ENVIRONMENT, "CONDA_OVERRIDE_CUDA", "")
     return script
+
+
+# These share `cpu_variant`, which takes minutes. So they go first, and to one process.
+WITH_THE_REAL_VARIANT = ("test_doctor.py", "test_install.py", "test_wheels_of_build_all.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def is_real(item):
+        return item.path.parent.name == "packaging" and item.path.name in WITH_THE_REAL_VARIANT
+
+    # The driver's own tests are short, and fill the end evenly.
+    items.sort(key=lambda item: (not is_real(item), item.path.parent.name != "packaging"))
+    for item in items:
+        # Each other file stays whole, for its module's fixtures.
+        group = "real" if is_real(item) else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))

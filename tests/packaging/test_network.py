@@ -27,7 +27,7 @@ package:
   name: probe
   version: "1.0"
 build:
-  string: cpu_h0
+  string: cpu_h00000000
   script: cp $PREFIX/share/{PACKAGE}.txt $PREFIX/share/seen.txt
 requirements:
   host:
