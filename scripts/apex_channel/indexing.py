@@ -30,7 +30,11 @@ from apex_channel.publish.storage import Document, Stale, Storage, until_current
 from apex_channel.publish.wheels import Wheels, folder_of
 
 # Clients prefer these to the plain index, so one left by another tool would hide ours.
-OTHER_FORMS = (f"{INDEX}.bz2", "repodata_shards.msgpack.zst")
+OTHER_FORMS = (
+    f"{INDEX}.bz2",
+    "repodata_shards.msgpack.zst",
+    *(f"current_{INDEX}{compression}" for compression in ("", ".zst", ".bz2")),
+)
 # How many packages that the index lacks are copied for reading at one time.
 BATCH = 50
 
@@ -61,7 +65,9 @@ class _Index:
         info = {**(self._content.get("info") or {}), "subdir": self._subdir}
         # Optional statistics, in a form that makes pixi 0.69 reject the whole index.
         info.pop("repodata_revisions", None)
-        content = {"repodata_version": 2, **self._content, "info": info}
+        # Version 2 only adds base_url, and conda 22.9 refuses it.
+        version = 2 if info.get("base_url") else 1
+        content = {**self._content, "info": info, "repodata_version": version}
         names = self._names(records)
         for extension, section in SECTIONS.items():
             chosen = (name for name in names if name.endswith(extension))
@@ -113,6 +119,8 @@ def _refresh(storage: Storage, learnt: Records) -> None:
         learnt[file] = record
     changed = {f: r for f, r in learnt.items() if listed.get(f, {}).get("sha256") != r["sha256"]}
     records = {file: one for file, one in (listed | changed).items() if file in wanted}
+    for file in catalog.timestamps.keys() & records.keys():
+        records[file] = records[file] | {"timestamp": catalog.timestamps[file]}
 
     # A package leaves the index before those that it needs, and enters it after them.
     noarch = indexes[NOARCH]

@@ -23,7 +23,11 @@ TEST_MEMORY = 1.5 * GB
 
 
 class Pipeline:
-    def __init__(self, factory: Factory, solver: Solver, scheduler: Scheduler) -> None:
+    def __init__(
+        self, factory: Factory, solver: Solver, scheduler: Scheduler, force: bool = False
+    ) -> None:
+        """`force` publishes even what takes the GPU from some users."""
+        self.force = force
         self.factory, self.solver, self.scheduler = factory, solver, scheduler
         self.progress, self.output = factory.progress, factory.output
         self.channel, self.scratch = factory.channel, factory.scratch
@@ -108,7 +112,7 @@ class Pipeline:
         results = dict.fromkeys((entry["id"] for entry in entries), Result.PUBLISH_FAILED)
         with suppress(PublishError), self.progress.step(f"publish to {self.channel.name}"):
             offers = [outputs.offer(self.output, entry) for entry in entries]
-            receipt = upload(offers, self.channel, self.progress.note)
+            receipt = upload(offers, self.channel, self.progress.note, force=self.force)
             results = {entry["id"]: Result.PUBLISHED for entry in receipt.published}
         for outcome in passed:
             outcome.result = results.get(outcome.plan.id, Result.YANKED)

@@ -204,6 +204,7 @@ class Anaconda(Repository):
     def __init__(self):
         super().__init__()
         self.pages, self.staged, self.labels = set(), [], {}
+        self.public = {}
 
     def under(self, label):
         return {file for file, labels in self.labels.items() if label in labels}
@@ -236,7 +237,8 @@ class Anaconda(Repository):
     def describe(self, file):
         record = self.records[file]
         own = {"basename": file, "labels": sorted(self.labels[file]), "sha256": record["sha256"]}
-        return own | {"attrs": {key: record[key] for key in ("depends", "build_number", "subdir")}}
+        keys = record.keys() & {"depends", "build_number", "subdir", "timestamp"}
+        return own | {"attrs": {key: record[key] for key in keys}}
 
     def packages(self, _):
         return 200, [{"name": name} for name in sorted(self.pages) if "/" not in name]
@@ -244,8 +246,10 @@ class Anaconda(Repository):
     def page(self, request, name):
         if request.method == "POST":
             self.pages.add(name)
+            self.public[name] = json.loads(request.body).get("public", True)
         files = [self.describe(file) for file, one in self.records.items() if one["name"] == name]
-        return (200, {"files": files}) if name in self.pages else (404, {})
+        page = {"files": files, "public": self.public.get(name)}
+        return (200, page) if name in self.pages else (404, {})
 
     def stage(self, request, release, file):
         if file in self.files or release not in self.pages:

@@ -40,7 +40,7 @@ def test_its_channel_is_promoted_yanked_from_and_added_to(output, driver, upload
     driver("promote", "--from", channel, "--to", copy)
     assert variants(copy) == entries and copy.hashes == hashes
 
-    driver("yank", "--channel", channel, "libapex-0.1.0-*")
+    driver("yank", "--channel", channel, "libapex-0.1.0-*", "--force")
     gone = hashes.keys() - channel.hashes.keys()
     assert len(gone) == 2 and all("cuda129" in file for file in gone)
     driver("yank", "--channel", channel, "--undo", "libapex-0.1.0-*")

@@ -101,7 +101,7 @@ def test_anaconda_promotes_and_yanks_by_label(host, built, upload, driver):
     assert host.under("main") == host.under("nightly") == built.files.keys()
     assert not any(map(carries_a_package, host.requests))
 
-    driver("yank", "--channel", host, "kernel-*")
+    driver("yank", "--channel", host, "kernel-*", "--force")
     assert f"leave out {GPU}" in upload(host, built)
     assert host.under("main") == {built.file("glue"), built.file("app-1.0-cpu")}
     assert host.under("main-yanked") == {built.file("kernel")}

@@ -150,7 +150,7 @@ def test_serve_offers_the_channel_on_loopback(served, driver, stranger, tmp_path
     path = "/apex-channel/noarch/repodata.json"
     tag = get(url, path)[2]
     assert get(url, path, **{"If-None-Match": tag})[0] == 304
-    driver("yank", "--channel", channel, "app-*cuda*")
+    driver("yank", "--channel", channel, "app-*cuda*", "--force")
     assert get(url, path, **{"If-None-Match": tag})[:2] == (
         200,
         channel.get("noarch/repodata.json"),

@@ -16,7 +16,11 @@ from toy import CPU, GPU
 
 @pytest.fixture
 def yank(driver):
-    return lambda channel, *words, **status: driver("yank", "--channel", channel, *words, **status)
+    def run(channel, *words, status=0):
+        """These channels have one release, so a yank of its GPU build is a loss."""
+        return driver("yank", "--force", "--channel", channel, *words, status=status)
+
+    return run
 
 
 @pytest.fixture
@@ -42,7 +46,7 @@ def verified(place, built, passed, date):
 def test_a_yank_keeps_the_file_survives_uploads_and_is_undone(place, built, upload, yank, tmp_path):
     upload(place, built)
     bad = built.file("app-1.0-cuda")
-    assert yank(place, stem(bad), "--reason", "NaN") == f"yanked {bad}\n"
+    assert yank(place, stem(bad), "--reason", "NaN").startswith(f"yanked {bad}\napp on a CUDA 12")
     assert f"leave out {GPU}: {bad} is yanked" in upload(place, built)
     upload(place, later := Built(tmp_path / "later", CPU, version="0.9"))
     assert place.hashes.keys() == {*built.files, *later.files} - {bad}

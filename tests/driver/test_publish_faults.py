@@ -79,7 +79,7 @@ def test_a_killed_yank_leaves_a_sound_channel(in_folder, built, start, upload, d
     for moment in itertools.count(1, 3):
         channel = in_folder.sibling(f"killed-{moment}")
         upload(channel, built)
-        arguments = "yank", "--channel", channel, "glue-*"
+        arguments = "yank", "--channel", channel, "glue-*", "--force"
         if undo:
             driver(*arguments)
         status, _ = finish(*start(*arguments, *undo, moment=moment))

@@ -180,7 +180,7 @@ def test_no_listed_package_is_read_again(place, built, upload, tmp_path):
     upload(place, built)
     for file in built.files:
         place.put(file, b"cannot be indexed")
-    later = Built(tmp_path / "later", CPU, version="2.0")
+    later = Built(tmp_path / "later", CPU, GPU, version="2.0")
     upload(place, later)
     assert place.hashes == built.hashes | later.hashes
 

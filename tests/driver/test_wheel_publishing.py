@@ -11,7 +11,7 @@ import hosts
 from apex_channel.publish.passed_wheels import record_path
 from apex_channel.wheels.index import write_index
 from publishing import Built, InFolder, sha
-from toy import CPU
+from toy import CPU, GPU
 from wheelhouse import RUN, Wheelhouse, listed, pip_lines, write_gh
 
 # What release 0.1's `wheels` wrote for a toy project, and the catalog that its `upload` then wrote.
@@ -48,7 +48,7 @@ def test_uploads_add_up_and_a_repeated_one_changes_nothing(place, house, built, 
 
     upload(place, later := Wheelhouse(tmp_path / "later", "cuda129", version="0.10"))
     upload(place, older := Wheelhouse(tmp_path / "older", "cuda129", version="0.9"))
-    upload(place, more := Built(tmp_path / "more", CPU, version="2.0"))
+    upload(place, more := Built(tmp_path / "more", CPU, GPU, version="2.0"))
     assert listed(place) == house.hashes | later.hashes | older.hashes
     assert place.hashes == built.hashes | more.hashes
     ends = [line.rpartition("/wheels/")[2] for line in pip_lines(place.get("index.html"))]
@@ -212,13 +212,20 @@ def test_attach_resumes_and_replaces_nothing(house, driver, monkeypatch, tmp_pat
     monkeypatch.setenv("FAIL_AT", "+cuda129")
     assert "HTTP 502" in driver(*attach, status=5)
     assert list(release.glob("*+cpu*")) and not list(release.glob("*.html"))
+    assert (draft := release.with_name("v1.draft")).exists()
     monkeypatch.delenv("FAIL_AT")
-    driver(*attach)
+    assert "published the release v1" in driver(*attach) and not draft.exists()
     files = {path.name: path.read_bytes() for path in [*house.files.values(), house.root / sdist]}
     assets = InFolder(release).snapshot()
     assert assets.keys() - files.keys() == {"index-cpu.html", "index-cuda129.html"}
     assert files.items() <= assets.items()
 
+    monkeypatch.setenv("NO_DIGESTS", "1")
+    assert driver(*attach).count("is there already") == len(assets)
+    house.add_wheel("cuda130")
+    assert "published and immutable" in driver(*attach, status=5)
     house.add_wheel("cpu", content="other")
+    assert "never overwritten" in driver(*attach, status=5)
+    monkeypatch.delenv("NO_DIGESTS")
     assert "never overwritten" in driver(*attach, status=5)
     assert InFolder(release).snapshot() == assets

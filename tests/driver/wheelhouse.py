@@ -21,18 +21,29 @@ from publishing import Built, sha
 from toy import CHECKOUT, Toy
 
 RUN = {"python": "3.13", "torch": "2.10.0", "tests": {"passed": 9}, "gpu_tests": {"skipped": 2}}
-# Stands in for gh, and keeps each release in a folder beside itself.
+# Stands in for gh where releases are immutable, and keeps each in a folder beside itself.
 GH = """
 import hashlib, json, os, pathlib, shutil, sys
 _, action, tag, *rest = sys.argv[1:]
 release = pathlib.Path(__file__).parent / tag
+draft = release.with_name(f"{tag}.draft")
 if action == "create":
     release.mkdir()
+    if "--draft" in rest:
+        draft.touch()
 elif not release.is_dir():
     sys.exit("release not found")
 elif action == "view":
     shas = {f.name: hashlib.sha256(f.read_bytes()).hexdigest() for f in release.iterdir()}
-    print(json.dumps({"assets": [{"name": n, "digest": "sha256:" + d} for n, d in shas.items()]}))
+    old = os.environ.get("NO_DIGESTS")
+    assets = [{"name": n, "digest": None if old else "sha256:" + d} for n, d in shas.items()]
+    print(json.dumps({"assets": assets, "isDraft": draft.exists()}))
+elif action == "download":
+    shutil.copy(release / rest[rest.index("--pattern") + 1], rest[rest.index("--output") + 1])
+elif action == "edit" and rest == ["--draft=false"]:
+    draft.unlink()
+elif not draft.exists():
+    sys.exit("HTTP 422: Cannot upload assets to an immutable release.")
 elif os.environ.get("FAIL_AT", "/never") in rest[0]:
     sys.exit("HTTP 502")
 elif (release / os.path.basename(rest[0])).exists():

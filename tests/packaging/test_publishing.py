@@ -74,7 +74,7 @@ def test_build_all_publishes_to_a_bucket_and_respects_a_yank(toy, bucket, driver
     assert "PREFIX=" in (toy.output / "logs" / f"{CPU}.log").read_text()
     assert SECRET not in printed and not holders(toy.output, SECRET)
 
-    driver("yank", "--channel", bucket, "app-*cuda*")
+    driver("yank", "--channel", bucket, "app-*cuda*", "--force")
     before = bucket.hashes
     printed = toy.run("build-all", "--to", bucket.target, "--output", "elsewhere", **env)
     assert not re.search("^build ", printed, re.MULTILINE)

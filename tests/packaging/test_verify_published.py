@@ -47,7 +47,7 @@ def test_a_release_is_verified_and_its_results_are_recorded_when_asked(
     assert recorded(place)[GPU, "Toy GPU"] == (False, 1)
     assert b"Toy GPU" in place.get("index.html")
 
-    user.run("yank", "--channel", place.target, "kernel-*", **env)
+    user.run("yank", "--channel", place.target, "kernel-*", "--force", **env)
     user.run(*verify, **env)
     assert GPU not in (user.output / "verify/summary.md").read_text()
 

@@ -26,7 +26,7 @@ from apex_channel.pipeline import Pipeline
 from apex_channel.plan import AUTO, VariantPlan
 from apex_channel.progress import Progress, make_console
 from apex_channel.publish.channels import Channel
-from apex_channel.publish.commands import KINDS, require_apart, target
+from apex_channel.publish.commands import KINDS, add_publishing, destination, require_apart, target
 from apex_channel.publish.opening import open_channel
 from apex_channel.publish.targets import Target
 from apex_channel.wheels import outcome as wheel_report
@@ -47,6 +47,7 @@ def add_command(commands: Commands) -> None:
         metavar="TARGET",
         help=f"the channel to publish to: {KINDS} (default: {CHANNEL_NAME} in the output folder)",
     )
+    add_publishing(parser)
     parser.add_argument(
         "--shard",
         type=_shard,
@@ -75,10 +76,15 @@ def add_command(commands: Commands) -> None:
 
 def _build_all(options: argparse.Namespace) -> int:
     output = Output(options.output)
-    destination = options.to or Target.of_folder(output.channel)
-    require_apart(destination, output)
-    channel = open_channel(destination)
-    if not destination.folder:  # Not only after an hour of building.
+    to = destination(options.to or Target.of_folder(output.channel), options.visibility)
+    require_apart(to, output)
+    if options.shard and options.shard.count > 1 and to.folder != output.channel:
+        raise InputError(
+            "--shard with --to would publish a part of a release. Leave out --to, and when all "
+            f"shards are done, run: upload --output FIRST --output SECOND ... --to {to.name}"
+        )
+    channel = open_channel(to)
+    if options.to:  # Not only after an hour of building.
         channel.check()
     exchange = Exchange(options.exchange or (exchange_folder() if options.shard else None))
     choose = options.shard.plans if options.shard else list
@@ -134,7 +140,9 @@ def _run(
             builder, progress, output, channel, scratch, compiler_cache(output), exchange
         )
         scheduler = make_scheduler(options, output)
-        outcomes = Pipeline(factory, solver, scheduler).run(plans)
+        # A shard's own channel has only a part of each release, and no users.
+        force = publishes and (options.force or bool(options.shard and not options.to))
+        outcomes = Pipeline(factory, solver, scheduler, force).run(plans)
         if not publishes:
             return outcomes, []
         report.write_report(outcomes, output.report)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ import httpx
 from rattler.package_streaming import PackageArchive
 
 from apex_channel.errors import PublishError
-from apex_channel.publish.catalog import STRANDED, YANKED
-from apex_channel.publish.channels import Decision, Hidden
+from apex_channel.publish.catalog import STRANDED, YANKED, Entry
+from apex_channel.publish.channels import Decision, Hidden, Note, in_order
 from apex_channel.publish.credentials import Login
 from apex_channel.publish.hosted import TAKEN, Hosted
 from apex_channel.publish.packages import (
@@ -44,6 +45,14 @@ class Anaconda(Hosted):
     def index(self) -> Records:
         label = self.target.label
         return {file: one.record for file, one in self._files.items() if label in one.labels}
+
+    def records(self) -> Records:
+        return {file: one.record for file, one in self._files.items()}
+
+    def publish(self, entries: Sequence[Entry], new: Mapping[str, Package], note: Note) -> None:
+        for name in sorted({name_parts(file)[0] for file in in_order(entries)}):
+            self._require_visibility(name)
+        super().publish(entries, new, note)
 
     def file_url(self, file: str) -> str:
         return self._url("download", file)
@@ -108,6 +117,8 @@ class Anaconda(Hosted):
         moving = [file for file in records if held[file] != {wanted[file]}]
         # A package leaves before those that it needs, and returns after them.
         moving.sort(key=lambda file: len(graph.closure(file)) * (-1 if file in states else 1))
+        # A CPU build is never there without the GPU builds of its release, not even for a moment.
+        moving.sort(key=lambda f: name_parts(f)[2].startswith("cpu_") * (-1 if f in states else 1))
         for file in moving:
             if wanted[file] not in held[file]:
                 self._label("POST", file, wanted[file])
@@ -135,7 +146,9 @@ class Anaconda(Hosted):
             "license": package.record.get("license"),
         }
         attributes = {"name": name, "package_types": ["conda"], **about}
-        page = {"public": True, "publish": False, "public_attrs": attributes}
+        page = {"publish": False, "public_attrs": attributes}
+        if self.target.visibility:
+            page["public"] = self.target.visibility == "public"
         release: dict[str, Any] = {
             "requirements": [],
             "announce": False,
@@ -149,6 +162,19 @@ class Anaconda(Hosted):
         ):
             if not self.server.request("GET", url, expect=[404]).is_success:
                 self._call("POST", url, content, 409)
+        self._require_visibility(name)  # A server may not grant what a new page has asked for.
+
+    def _require_visibility(self, name: str) -> None:
+        """It belongs to all versions of a package, so that of one that exists is never changed."""
+        if not (wanted := self.target.visibility):
+            return
+        url = f"{self.target.api}/package/{self.target.channel}/{name}"
+        reply = self.server.request("GET", url, expect=[404])
+        if reply.is_success and self.server.json(reply).get("public") != (wanted == "public"):
+            raise PublishError(
+                f"{name} in {self.name} is not {wanted}, so it was not sent. Change that in the "
+                "package's settings on the server, or leave out --visibility."
+            )
 
     def _label(self, method: str, file: str, label: str) -> None:
         name, version, _ = name_parts(file)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from apex_channel.errors import InputError, PublishError
 from apex_channel.files import display, scratch_folder, sha256
@@ -32,34 +33,49 @@ def attach(folder: Path, tag: str, note: Note, dry_run: bool) -> None:
             own = {one.file: one.wheel for one in offers if toolkit_of(one.file) == toolkit}
             paths.append(page := scratch / f"index-{toolkit}.html")
             page.write_bytes(simple.links(own, ""))
-        assets = _assets(tag)
+        release = _release(tag)
+        assets = {one["name"]: one for one in release["assets"]} if release else {}
+        # An upload that broke off leaves an asset in another state, with no contents.
+        whole = {name for name, one in assets.items() if one.get("state", "uploaded") == "uploaded"}
         for path in paths:
-            if assets and assets.get(path.name) not in (None, f"sha256:{sha256(path)}"):
+            if path.name in whole and _digest(tag, assets[path.name]) != sha256(path):
                 raise PublishError(
                     f"the release {tag} has {path.name} with other contents, and it is never "
                     "overwritten. Release a new version."
                 )
-        if assets is None and not dry_run:
-            _gh("create", tag, "--verify-tag", "--generate-notes")
+        # Where releases are immutable, only a draft takes assets.
+        if release is None and not dry_run:
+            _gh("create", tag, "--draft", "--verify-tag", "--generate-notes")
         for path in paths:
-            if assets and path.name in assets:
+            if path.name in whole:
                 note(f"skip {path.name}: it is there already")
             elif dry_run:
                 note(f"would attach {path.name}")
             else:
-                _gh("upload", tag, str(path))
+                _gh("upload", tag, str(path), *(["--clobber"] if path.name in assets else []))
                 note(f"attached {path.name}")
+        if release is None or release["isDraft"]:
+            if not dry_run:
+                _gh("edit", tag, "--draft=false")
+            note(f"{'would publish' if dry_run else 'published'} the release {tag}")
 
 
-def _assets(tag: str) -> dict[str, str] | None:
-    """The digest of each, by its name. None if there is no such release."""
+def _release(tag: str) -> dict[str, Any] | None:
     try:
-        listing = _gh("view", tag, "--json", "assets")
+        return json.loads(_gh("view", tag, "--json", "assets,isDraft"))
     except PublishError as error:
         if "release not found" in str(error):
             return None
         raise
-    return {one["name"]: one.get("digest") or "" for one in json.loads(listing)["assets"]}
+
+
+def _digest(tag: str, asset: dict[str, Any]) -> str:
+    """GitHub has none for an older asset, and an older gh shows none."""
+    if (digest := asset.get("digest") or "").startswith("sha256:"):
+        return digest.removeprefix("sha256:")
+    with scratch_folder() as scratch:
+        _gh("download", tag, "--pattern", asset["name"], "--output", str(scratch / "asset"))
+        return sha256(scratch / "asset")
 
 
 def _gh(*arguments: str) -> str:
@@ -69,6 +85,11 @@ def _gh(*arguments: str) -> str:
         capture_output=True,
         errors="replace",
     )
+    if done.returncode and "immutable release" in done.stderr.lower():
+        raise PublishError(
+            f"the release {arguments[1]} is published and immutable, so it takes no more files. "
+            "Release a new version, and leave it to attach to create and publish the release."
+        )
     if done.returncode:
         raise PublishError(
             f"gh release {arguments[0]} failed: {quoted([done.stderr])}\nCheck that the tag is "

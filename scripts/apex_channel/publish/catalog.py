@@ -21,7 +21,7 @@ from apex_channel.publish.packages import (
     name_parts,
     rank,
 )
-from apex_channel.publish.wheels import Wheels, is_wheel
+from apex_channel.publish.wheels import REPLACED, Wheels, is_wheel, later_builds
 from apex_channel.variants import variant_of
 
 CATALOG = "apex-channel.json"
@@ -126,6 +126,8 @@ class Catalog:
         self.entries: list[Entry] = content["variants"]  # The oldest first.
         self.yanks: dict[str, Yank] = content["yanks"]
         self.wheels: Wheels = content.get("wheels", {})
+        # What the index says in place of a package's own time of building.
+        self.timestamps: dict[str, int] = content.get("timestamps", {})
 
     @staticmethod
     def parse(data: bytes, channel: str) -> "Catalog":
@@ -133,6 +135,8 @@ class Catalog:
         match {"wheels": {}} | content:
             case {"variants": list(entries), "yanks": dict(yanks), "wheels": dict(wheels)}:
                 is_sound = all(map(is_entry, entries)) and all(map(_is_yank, yanks, yanks.values()))
+                times = content.get("timestamps", {})
+                is_sound &= isinstance(times, dict) and all(type(t) is int for t in times.values())
                 if is_sound and all(map(is_wheel, wheels, wheels.values())):
                     return Catalog(content)
         raise PublishError(
@@ -188,11 +192,22 @@ class Catalog:
         known["trials"] = [latest[key] for key in sorted(latest)]
 
     def add_wheels(self, wheels: Wheels) -> None:
-        """One that is known keeps its yank, and the record of its earlier tests."""
+        """One that is known keeps its yank, and the record of its earlier tests.
+
+        Installers go by the build tag, so after a revert the later builds are marked as yanked.
+        """
         self._content["wheels"] = self.wheels
         for file, wheel in wheels.items():
             known = self.wheels.setdefault(file, wheel.copy())
             known["tests"] = known["tests"] + [t for t in wheel["tests"] if t not in known["tests"]]
+            if known["yanked"] == REPLACED:
+                known["yanked"] = None
+            for later in set(later_builds(file, self.wheels)) - wheels.keys():
+                self.wheels[later]["yanked"] = REPLACED
+
+    def set_timestamps(self, timestamps: Mapping[str, int]) -> None:
+        self._content["timestamps"] = self.timestamps
+        self.timestamps.update(timestamps)
 
     def hide(self, states: Mapping[str, str], records: Records, reason: str) -> None:
         """Makes `hidden` return `states`."""

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from apex_channel.errors import InputError
+from apex_channel.errors import InputError, PublishError
 from apex_channel.publish.catalog import Catalog, Entry
+from apex_channel.publish.gpu_users import sending_order
 from apex_channel.publish.packages import Hashes, Package, Records, overwrite_error
+from apex_channel.publish.reverts import Timestamps
 from apex_channel.publish.storage import Storage
 from apex_channel.publish.wheels import Wheels
 
@@ -40,6 +42,23 @@ class Channel(ABC):
     def publish(self, entries: Sequence[Entry], new: Mapping[str, Package], note: Note) -> None:
         """Offers the entries' packages to clients. `new` has those that the channel lacked."""
 
+    def records(self) -> Records:
+        """Of all the packages that it could offer without their being sent."""
+        return self.index()
+
+    def check_revert(self, rivals: Mapping[str, list[str]]) -> None:
+        """Raises unless `set_timestamps` can put each of these files before its rivals."""
+        if rivals:
+            later = sorted({file for some in rivals.values() for file in some})
+            raise PublishError(
+                f"{self.name} has later builds of the same version, which solvers would go on "
+                f"taking, so nothing was published. Yank or delete {', '.join(later)}, or raise "
+                "the version, then run again."
+            )
+
+    def set_timestamps(self, timestamps: Timestamps) -> None:
+        raise NotImplementedError
+
     def publish_wheels(self, wheels: Wheels, new: Mapping[str, Package], note: Note) -> None:
         """Likewise, if it `holds_wheels`."""
         raise NotImplementedError
@@ -67,14 +86,15 @@ def absent(hashes: Hashes, channel: Channel | Storage) -> list[str]:
 
 
 def in_order(entries: Sequence[Entry]) -> Hashes:
-    """Dependencies first, and like packages of all the variants close together.
+    """Dependencies first, and the GPU variants before the CPU ones.
 
-    A server offers each file as it arrives, and nobody should get a CPU build whose CUDA twin is
-    far behind.
+    A server offers each file as it arrives, and an upload may break off at any of them.
     """
     depths: dict[str, int] = {}
-    for entry in entries:
+    turns: dict[str, tuple[bool, int]] = {}
+    for entry in sorted(entries, key=lambda entry: sending_order(entry["id"])):
         for depth, file in enumerate(reversed(entry["packages"])):
             depths[file] = max(depth, depths.get(file, 0))
+            turns.setdefault(file, sending_order(entry["id"]))
     hashes = {file: sha for one in entries for file, sha in one["packages"].items()}
-    return dict(sorted(hashes.items(), key=lambda pair: -depths[pair[0]]))
+    return dict(sorted(hashes.items(), key=lambda pair: (turns[pair[0]], -depths[pair[0]])))

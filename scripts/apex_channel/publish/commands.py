@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from apex_channel.publish.opening import open_channel
 from apex_channel.publish.promote import promotable
 from apex_channel.publish.send_wheels import WheelOffer, offer_wheel
 from apex_channel.publish.serve import ChannelServer
-from apex_channel.publish.targets import Target, parse_target
+from apex_channel.publish.targets import VISIBILITIES, Target, parse_target
 from apex_channel.publish.upload import Offer, matching, upload
 from apex_channel.publish.wheels import WHEELS, id_of
 from apex_channel.publish.yank import yank
@@ -74,6 +75,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("--reason", default="", metavar="TEXT", help="shown on the channel's page")
     parser.add_argument("--undo", action="store_true", help="put them back")
+    _add_force(parser)
     _add_dry_run(parser)
     parser.set_defaults(command=_yank)
 
@@ -115,6 +117,30 @@ def require_apart(channel: Target, output: Output) -> None:
         raise InputError(f"the channel would lie among temporary files. Try --to {output.channel}")
 
 
+def add_publishing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--visibility",
+        choices=VISIBILITIES,
+        help="of the packages on an Anaconda server (default: the server's, for that owner)",
+    )
+    _add_force(parser)
+
+
+def destination(channel: Target, visibility: str | None) -> Target:
+    if visibility and channel.kind != "anaconda":
+        raise InputError(
+            f"--visibility is only for anaconda://. Leave it out, and set who may read "
+            f"{channel.name} in its own settings."
+        )
+    return replace(channel, visibility=visibility)
+
+
+def _add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--force", action="store_true", help="go on even if some users would lose their GPU"
+    )
+
+
 def _add_sending(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", type=target, required=True, metavar="TARGET", help=KINDS)
     parser.add_argument(
@@ -124,6 +150,7 @@ def _add_sending(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="only the variants whose id matches; may be repeated",
     )
+    add_publishing(parser)
     _add_dry_run(parser)
 
 
@@ -164,22 +191,28 @@ def _upload(options: argparse.Namespace) -> int:
     wheel_offers = [
         offer_wheel(place, file, one) for place, file, one in wheels if id_of(file) in ids
     ]
-    return _send(offers, wheel_offers, open_channel(options.to), options.dry_run)
+    return _send(offers, wheel_offers, _open(options), options)
 
 
 def _promote(options: argparse.Namespace) -> int:
     if options.source.url == options.to.url:
         raise InputError("--from and --to are the same channel. Name another for one of them.")
-    source, channel = open_channel(options.source), open_channel(options.to)
-    return _send(*promotable(source, options.only, options.version, _say), channel, options.dry_run)
+    source, channel = open_channel(options.source), _open(options)
+    return _send(*promotable(source, options.only, options.version, _say), channel, options)
 
 
-def _send(offers: list[Offer], wheels: list[WheelOffer], channel: Channel, dry_run: bool) -> int:
+def _open(options: argparse.Namespace) -> Channel:
+    return open_channel(destination(options.to, options.visibility))
+
+
+def _send(
+    offers: list[Offer], wheels: list[WheelOffer], channel: Channel, options: argparse.Namespace
+) -> int:
     channel.check()
-    receipt = upload(offers, channel, _say, dry_run, wheels)
+    receipt = upload(offers, channel, _say, options.dry_run, wheels, options.force)
     ids = [*(entry["id"] for entry in receipt.published), *map(id_of, receipt.wheels)]
     variants = ", ".join(dict.fromkeys(ids)) or "nothing"
-    verb = "Would publish" if dry_run else "Published"
+    verb = "Would publish" if options.dry_run else "Published"
     _say(f"{verb} to {channel.name}: {variants}. New packages: {len(receipt.sent)}.")
     return 0
 
@@ -191,12 +224,16 @@ def _attach(options: argparse.Namespace) -> int:
 
 def _yank(options: argparse.Namespace) -> int:
     channel = open_channel(options.channel)
-    before, after = yank(channel, options.packages, options.undo, options.reason, options.dry_run)
+    before, after, moved = yank(
+        channel, options.packages, options.undo, options.reason, options.dry_run, options.force
+    )
     for file in sorted(before.keys() - after.keys()):
         _say(f"{'would restore' if options.dry_run else 'restored'} {file}")
     for file, state in sorted(after.items() - before.items()):
         why = "" if state == YANKED else ", which needs a yanked package"
         _say(f"{'would yank' if options.dry_run else 'yanked'} {file}{why}")
+    for move in moved:
+        _say(str(move))
     if before == after:
         _say("None of those is yanked." if options.undo else "Those are yanked already.")
     return 0

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, urlsplit
 
 from apex_channel.errors import InputError
 from apex_channel.network import redact, stored_logins
@@ -21,6 +21,7 @@ VARIABLES = {
     "quetz": ("QUETZ_API_KEY",),
     "artifactory": ("ARTIFACTORY_TOKEN",),
 }
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 CONDA_TOKEN, BEARER, BASIC = "CondaToken", "BearerToken", "BasicHTTP"
 ANACONDA_CLIENT_FOLDERS = ("~/.continuum/anaconda-client/tokens", "~/.config/binstar")
@@ -61,7 +62,7 @@ def find(kind: str, host: str, api: str) -> Login | None:
     """From the environment, else from rattler's store, else from anaconda-client's."""
     form = CONDA_TOKEN if kind in ("anaconda", "quetz") else BEARER
     for name in VARIABLES.get(kind, ()):
-        if token := variable(name):
+        if (token := variable(name)) and _is_for(kind, api):
             return Login(form, token, name)
     if found := stored(host, host.removeprefix("conda.") if kind == "anaconda" else host):
         source, entry = found
@@ -78,6 +79,45 @@ def find(kind: str, host: str, api: str) -> Login | None:
         if os.path.isfile(file):
             return Login(form, file.read_text("utf-8-sig", "replace").strip(), str(file))
     return None
+
+
+def server_variable(kind: str) -> str:
+    """It names the server that the environment's token is for, as it does for rattler-build."""
+    return f"{kind.upper()}_SERVER_URL"
+
+
+def how_to_log_in(kind: str, host: str) -> str:
+    login = f"pixi auth login {host}"
+    if kind not in VARIABLES:
+        return f"Run: {login}"
+    server = server_variable(kind)
+    if held := next(filter(variable, VARIABLES[kind]), None):
+        return (
+            f"{held} was not sent, since {server} does not name that server. Check the channel's "
+            f"host. If it is right, set {server} to its URL, or run: {login}"
+        )
+    return f"Set {VARIABLES[kind][0]} and {server}, or run: {login}"
+
+
+def _is_for(kind: str, api: str) -> bool:
+    """A token that names no server never leaves this machine."""
+    if not (server := variable(server_variable(kind))):
+        return urlsplit(api).hostname in LOOPBACK
+    try:
+        return _site(kind, server if "://" in server else f"https://{server}") == _site(kind, api)
+    except ValueError:
+        raise InputError(
+            f"{server_variable(kind)} is not a URL. Write it like https://host"
+        ) from None
+
+
+def _site(kind: str, url: str) -> tuple[str, str, int | None]:
+    """Its origin, less a subdomain that is a part of the same service."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    if own := {"anaconda": "api|conda", "prefix": "repo"}.get(kind):
+        host = re.sub(rf"^(?:{own})\.(?=[\w-]+\.[a-z]+$)", "", host)
+    return parts.scheme, host, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
 
 
 def stored(*keys: str) -> tuple[str, Any] | None:

@@ -30,6 +30,11 @@ class Folder:
 
     def check(self) -> None:
         for folder in filter(os.path.exists, [self._nearest(), *self._folders()]):
+            if not folder.is_dir():
+                raise PublishError(
+                    f"{display(folder)} is a file, where the channel needs a folder. Move it "
+                    "away, or choose another channel."
+                )
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PublishError(
                     f"cannot write to {display(folder)}: permission denied. Have its owner run "

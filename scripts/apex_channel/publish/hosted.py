@@ -36,11 +36,8 @@ class Remote(Channel):
         self.name = target.name
         self.target = target
         self.login = credentials.find(target.kind, target.host, target.api)
-        variables = credentials.VARIABLES.get(target.kind, ())[:1]
-        setting = "".join(f"Set {name}, or run" for name in variables) or "Run"
-        self._need = (
-            f"{self.name} needs a credential: {{}}. {setting}: pixi auth login {target.host}"
-        )
+        remedy = credentials.how_to_log_in(target.kind, target.host)
+        self._need = f"{self.name} needs a credential: {{}}. {remedy}"
         refusal = self.login and (
             f"{self.name} refused the credential from {self.login.source}: {{}}\n"
             "Check that it is current, and that the channel exists and lets it read and write."
@@ -96,8 +93,14 @@ class Web(Remote):
         return str(url)
 
     def catalog(self) -> Catalog:
-        # A public bucket that may not be listed says 403 of a file that it lacks.
         reply = self.server.request("GET", self.file_url(CATALOG), expect=[403, 404])
+        if reply.status_code == 403:
+            raise CredentialError(
+                f"{self.name} answered 403 for {CATALOG}, so its records of failed tests and yanks "
+                f"are unknown. Let that file be read, or run: pixi auth login {self.target.host}\n"
+                "S3 also answers so for a file that it lacks, unless the reader may list the "
+                "bucket: allow s3:ListBucket, or give the channel as s3://BUCKET/PATH."
+            )
         return Catalog.parse(reply.content, self.name) if reply.is_success else super().catalog()
 
     def check(self) -> None:

@@ -134,7 +134,7 @@ class Dependencies:
         The package of a variant in one release may have a name that a later release requires.
         """
         specs = (spec for one in self._records.values() for spec in one.get("depends") or ())
-        names = set(map(_name, specs))
+        names = set(map(spec_name, specs))
         required = {one for file in self._records for choices in self.of(file) for one in choices}
         return [
             file
@@ -188,7 +188,7 @@ class Dependencies:
         return lost - gone
 
     def _match(self, spec: str) -> list[str]:
-        files = self._by_name.get(_name(spec))
+        files = self._by_name.get(spec_name(spec))
         if not files:
             return []
         matches = MatchSpec(spec).matches
@@ -214,6 +214,6 @@ def _less_number(file: str) -> str:
     return re.sub(r"(h[0-9a-f]{8})_[0-9]+(?=\.conda$)", r"\1", file)
 
 
-def _name(spec: str) -> str:
+def spec_name(spec: str) -> str:
     """Parsing each spec in full would take most of the time on a large channel."""
     return re.split(r"[^\w.+-]", spec.rpartition("::")[2], maxsplit=1)[0].lower()

@@ -42,7 +42,8 @@ def promotable(
                 )
         if not entry["trials"]:
             note(f"{entry['id']}: {source.name} has no record of its tests")
-    return [Offer(entry, source.name, source.fetch) for entry in chosen], [
+    times = catalog.timestamps
+    return [Offer(entry, source.name, source.fetch, timestamps=times) for entry in chosen], [
         WheelOffer(file, wheel, source.name, source.fetch)
         for file, wheel in wheels.items()
         if id_of(file) in ids

@@ -214,7 +214,8 @@ class Bucket:
             )
         return CredentialError(
             f"{self.name} refused the credential from {self._settings.source}: {reason}\n"
-            "Check that it is current, and may list, read and write the bucket."
+            "Check that it is current, and may list, read and write the bucket. Without "
+            "s3:ListBucket, S3 answers 403 for a file that it lacks."
         )
 
 

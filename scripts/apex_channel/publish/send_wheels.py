@@ -11,7 +11,7 @@ from apex_channel.files import display, sha256
 from apex_channel.publish import passed_wheels
 from apex_channel.publish.channels import Channel, Note
 from apex_channel.publish.packages import Package, overwrite_error, untested_error
-from apex_channel.publish.wheels import Wheel, Wheels, toolkit_of
+from apex_channel.publish.wheels import REPLACED, Wheel, Wheels, toolkit_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def choose_wheels(
             )
     is_one = len(first) == 1
     for file, held in channel.catalog().wheels.items():
-        if file in first and held["yanked"] is not None:
+        if file in first and held["yanked"] not in (None, REPLACED):
             note(f"leave out {first.pop(file).file}: it is yanked")
         elif file in first and held["sha256"] != first[file].wheel["sha256"]:
             if toolkit_of(file) or is_one:

@@ -17,6 +17,7 @@ from apex_channel.publish.packages import (
     parse_index,
     records_of,
 )
+from apex_channel.publish.reverts import Timestamps
 from apex_channel.publish.storage import Document, Storage, until_current
 from apex_channel.publish.wheels import Wheels
 
@@ -68,6 +69,12 @@ class StaticChannel(Channel):
             self._send(new, note)
             self._commit(add)
             refresh(self.storage, added)
+
+    def check_revert(self, rivals: Mapping[str, list[str]]) -> None:
+        """Its index is ours to write."""
+
+    def set_timestamps(self, timestamps: Timestamps) -> None:
+        self.amend(lambda catalog: catalog.set_timestamps(timestamps))
 
     def publish_wheels(self, wheels: Wheels, new: Mapping[str, Package], note: Note) -> None:
         with self.storage.writing():

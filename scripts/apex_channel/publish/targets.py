@@ -14,6 +14,7 @@ from apex_channel.publish import credentials
 FOLDER, S3, WEB = "folder", "s3", "web"
 HOSTED = ("anaconda", "prefix", "quetz", "artifactory")
 MAIN_LABEL = "main"
+VISIBILITIES = ("public", "private")
 SCHEMES = ("file", "s3", "http", "https", *HOSTED, *(f"{kind}+http" for kind in HOSTED))
 PLAIN_URL = re.compile(r"[\w+]+://[\w.:\[\]-]+(/(?!\.\.?(/|$))[\w.~%+=-]+)*/*", re.ASCII)
 
@@ -29,6 +30,7 @@ class Target:
     api: str = ""  # Of a hosted channel: where its server takes requests.
     channel: str = ""  # Its name there, or its owner's.
     label: str = MAIN_LABEL
+    visibility: str | None = None  # One of VISIBILITIES, if the user has asked for it.
 
     @staticmethod
     def of_folder(folder: Path) -> "Target":
@@ -54,6 +56,11 @@ def parse_target(text: str) -> Target:
     if "://" not in text:
         if re.match(rf"({'|'.join(map(re.escape, SCHEMES))}):", text) and not os.path.exists(text):
             raise InputError('a URL needs "://" after its scheme. Start a folder\'s path with "./"')
+        if re.match(r"[^/]+:", text) and not os.path.exists(text):  # As scp tells them apart.
+            raise InputError(
+                "that names a folder on another machine, which cannot be written from here. Mount "
+                'it, or publish to a local folder and copy that. Start a local path with "./"'
+            )
         return Target.of_folder(parse_folder(text))
     text = text.strip()
     if text.lower().startswith("file:///"):

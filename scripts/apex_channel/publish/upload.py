@@ -2,15 +2,17 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from apex_channel.errors import InputError, PublishError, did_you_mean
 from apex_channel.files import scratch_folder, sha256
 from apex_channel.publish.catalog import Entry
 from apex_channel.publish.channels import Channel, Note, absent, in_order
+from apex_channel.publish.gpu_users import moves, require_no_loss
 from apex_channel.publish.packages import Hashes, Package, name_parts, read_records, untested_error
+from apex_channel.publish.reverts import Timestamps, outranked, winning_timestamps
 from apex_channel.publish.send_wheels import WheelOffer, choose_wheels, stage_wheels
 
 
@@ -21,6 +23,7 @@ class Offer:
     fetch: Callable[[str, Path], bool]
     # The packages whose names prove their inputs, so that two builds of one are equivalent.
     named_by_inputs: frozenset[str] = frozenset()
+    timestamps: Mapping[str, int] = field(default_factory=dict)  # In the index that it comes from.
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,14 @@ def upload(
     note: Note,
     dry_run: bool = False,
     wheels: Sequence[WheelOffer] = (),
+    force: bool = False,
 ) -> Receipt:
-    """Nothing is written before every package is known to be whole, and its name to be free."""
+    """Nothing is written before every package is known to be whole, and its name to be free.
+
+    `force` lets it take the GPU from some users.
+    """
     try:
-        return _upload(offers, wheels, channel, note, dry_run)
+        return _upload(offers, wheels, channel, note, dry_run, force)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -68,6 +75,7 @@ def _upload(
     channel: Channel,
     note: Note,
     dry_run: bool,
+    force: bool,
 ) -> Receipt:
     wheels = choose_wheels(wheel_offers, channel, note, alone=not offers)
     hidden = channel.hidden()
@@ -84,15 +92,46 @@ def _upload(
             note(f"skip {file}: it is there already")
         elif dry_run:
             note(f"would send {file}")
-    if not dry_run:
-        with scratch_folder() as scratch:
-            new = _stage({f: hashes[f] for f in missing if f not in wheels}, offers, scratch)
+    with scratch_folder() as scratch:
+        new = _stage({f: hashes[f] for f in missing if f not in wheels}, offers, scratch)
+        timestamps = _foresee(entries, new, offers, channel, note, force) if entries else {}
+        if not dry_run:
             new_wheels = stage_wheels([f for f in missing if f in wheels], wheel_offers, scratch)
             if entries:
                 channel.publish(entries, new, note)
+            if timestamps:
+                channel.set_timestamps(timestamps)
             if wheels:
                 channel.publish_wheels(wheels, new_wheels, note)
     return Receipt(entries, yanked, missing, list(wheels))
+
+
+def _foresee(
+    entries: Sequence[Entry],
+    new: Mapping[str, Package],
+    offers: Sequence[Offer],
+    channel: Channel,
+    note: Note,
+    force: bool,
+) -> Timestamps:
+    """Raises if users would lose their GPU. Returns what makes solvers take these builds."""
+    hashes, before = in_order(entries), channel.index()
+    known = channel.records() | {file: one.record for file, one in new.items()}
+    with scratch_folder() as scratch:  # An upload that broke off has left these unlisted.
+        unlisted = _stage({f: sha for f, sha in hashes.items() if f not in known}, offers, scratch)
+    after = before | {f: known[f] if f in known else unlisted[f].record for f in hashes}
+    moved = moves(before, after)
+    if not force:
+        require_no_loss(moved, channel.name, "Publish this version's GPU variants with it")
+    for move in moved:
+        if not (move.after and move.user.runs(move.after)):
+            note(str(move))
+    at_source = {file: time for one in offers for file, time in one.timestamps.items()}
+    rivals = outranked(hashes, after, at_source)
+    channel.check_revert(rivals)
+    for file, some in rivals.items():
+        note(f"prefer {file} to {', '.join(some)}")
+    return winning_timestamps(rivals, after)
 
 
 def _merge(offers: Sequence[Offer], channel: Channel, note: Note) -> list[Entry]:

@@ -11,6 +11,7 @@ from apex_channel.versions import numbers
 
 WHEELS = "wheels"
 SDIST = "sdist"  # Its id, for --only.
+REPLACED = "an earlier build was published again"  # As the reason for a yank.
 # A wheel needs a local version: no file on PyPI has one, so asking for it rules out their apex.
 WHEEL_FILE = re.compile(
     rf"{WHEELS}/([a-z][a-z0-9]*)/apex-([\w.]+\+[\w.]+)(-[\w.]+){{3,4}}\.whl", re.A
@@ -71,6 +72,12 @@ def current_wheels(wheels: Mapping[str, Wheel]) -> Wheels:
     """Of each toolkit and of the sdist, the file that is not yanked and that pip prefers."""
     live = sorted((file for file, one in wheels.items() if one["yanked"] is None), key=_order)
     return {file: wheels[file] for file in {id_of(file): file for file in live}.values()}
+
+
+def later_builds(file: str, wheels: Mapping[str, Wheel]) -> list[str]:
+    """Those of its toolkit and version that pip prefers to it."""
+    alike = (one for one in wheels if _parts(one).group(1, 2) == _parts(file).group(1, 2))
+    return [one for one in alike if wheels[one]["yanked"] is None and _order(one) > _order(file)]
 
 
 def _order(file: str) -> tuple[object, ...]:

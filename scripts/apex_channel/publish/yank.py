@@ -6,28 +6,34 @@ from collections.abc import Collection, Mapping, Sequence
 from apex_channel.errors import InputError, did_you_mean
 from apex_channel.publish.catalog import YANKED, Catalog, with_stranded
 from apex_channel.publish.channels import Channel, Hidden
+from apex_channel.publish.gpu_users import Move, moves, require_no_loss
 from apex_channel.publish.packages import Records, is_package, name_parts
 from apex_channel.publish.static import StaticChannel
-from apex_channel.publish.wheels import toolkit_of, version_of
+from apex_channel.publish.wheels import REPLACED, toolkit_of, version_of
 
 
 def yank(
-    channel: Channel, patterns: Sequence[str], undo: bool, reason: str, dry_run: bool
-) -> tuple[Hidden, Hidden]:
-    """Returns what was yanked or stranded before, and what is now."""
+    channel: Channel, patterns: Sequence[str], undo: bool, reason: str, dry_run: bool, force: bool
+) -> tuple[Hidden, Hidden, list[Move]]:
+    """Returns what was yanked or stranded before, what is now, and what that does to GPU users."""
     wheels = channel.catalog().wheels if channel.holds_wheels else {}
     hits = {one: {f for f in wheels if fnmatch.filter(_names(f), one)} for one in patterns}
-    before, after = _yank_packages(channel, hits, undo, reason, dry_run)
+    before, after, moved = _yank_packages(channel, hits, undo, reason, dry_run, force)
     were = {file for file, wheel in wheels.items() if wheel["yanked"] is not None}
     are = were.difference(*hits.values()) if undo else were.union(*hits.values())
 
+    # A wheel that a revert has replaced would return with its sources, unless it is yanked itself.
+    changed = (were ^ are) | {
+        f for one in hits.values() for f in one if wheels[f]["yanked"] == REPLACED
+    }
+
     def mark(catalog: Catalog) -> None:
-        for file in were ^ are:
+        for file in changed:
             catalog.wheels[file]["yanked"] = None if undo else reason
 
-    if were != are and not dry_run and isinstance(channel, StaticChannel):
+    if changed and not dry_run and isinstance(channel, StaticChannel):
         channel.amend(mark)
-    return before | dict.fromkeys(were, YANKED), after | dict.fromkeys(are, YANKED)
+    return before | dict.fromkeys(were, YANKED), after | dict.fromkeys(are, YANKED), moved
 
 
 def _names(wheel: str) -> list[str]:
@@ -37,10 +43,15 @@ def _names(wheel: str) -> list[str]:
 
 
 def _yank_packages(
-    channel: Channel, patterns: Mapping[str, set[str]], undo: bool, reason: str, dry_run: bool
-) -> tuple[Hidden, Hidden]:
+    channel: Channel,
+    patterns: Mapping[str, set[str]],
+    undo: bool,
+    reason: str,
+    dry_run: bool,
+    force: bool,
+) -> tuple[Hidden, Hidden, list[Move]]:
     """A pattern that has matched some wheels need match no package."""
-    states: list[tuple[Hidden, Hidden]] = []
+    states: list[tuple[Hidden, Hidden, list[Move]]] = []
 
     def decide(records: Records, before: Hidden) -> Hidden:
         named = [_named(one, records, channel.name, not hits) for one, hits in patterns.items()]
@@ -52,11 +63,15 @@ def _yank_packages(
                     f"{min(files)} needs a package that is still yanked. Undo that yank; these "
                     f"are yanked: {', '.join(sorted(yanked))}"
                 )
-        states.append((before, after))
+        moved = moves(*({f: records[f] for f in records.keys() - one} for one in (before, after)))
+        if not force:
+            first = "Restore the GPU builds too" if undo else "Yank the release's other builds too"
+            require_no_loss(moved, channel.name, f"{first}, publish a mended build first")
+        states.append((before, after, moved))
         return after
 
     channel.hide(decide, reason, dry_run)
-    return states[0][0], states[-1][1]
+    return states[0][0], states[-1][1], states[-1][2]
 
 
 def _named(pattern: str, files: Collection[str], channel: str, is_required: bool) -> set[str]:
