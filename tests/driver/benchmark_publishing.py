@@ -27,7 +27,7 @@ def send(built, place):
     yanks = time.perf_counter() - started  # `upload` reads the catalog for them, too.
     started = time.perf_counter()
     offers = [outputs.offer(built.output, one) for one in outputs.tested_entries(built.output)]
-    upload(offers, channel, lambda _: marks.append(time.perf_counter()), force=True)
+    upload(offers, channel, lambda _: marks.append(time.perf_counter()))
     ended = time.perf_counter()
     return ended - started, ended - marks[-1] + yanks
 
