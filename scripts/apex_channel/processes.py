@@ -1,22 +1,27 @@
-"""Runs programs so that none outlives an interrupted run."""
+"""Runs programs so that none outlives a run that is interrupted or killed."""
 
 import os
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from apex_channel import reaper
 
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
 
 _lock = threading.Lock()
 _running: set["subprocess.Popen[bytes]"] = set()
+_helpers: list["subprocess.Popen[bytes]"] = []  # These end after this process.
 _is_ending = threading.Event()
 
 
@@ -63,6 +68,7 @@ def run_logged(
         print("$", shlex.join(map(str, command)), file=file, flush=True)
         with _lock:
             _raise_if_ending()
+            pipe = _reaper()
             process = subprocess.Popen(
                 command,
                 cwd=cwd,
@@ -72,6 +78,7 @@ def run_logged(
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+            _tell(pipe, process.pid)
             _running.add(process)
         try:
             status = process.wait(timeout)
@@ -79,6 +86,7 @@ def run_logged(
             _end_sessions([process])
             with _lock:
                 _running.remove(process)
+                _tell(pipe, -process.pid)
         _raise_if_ending()
         return status
 
@@ -98,23 +106,35 @@ def _raise_if_ending() -> None:
 
 def _end_sessions(leaders: list[subprocess.Popen[bytes]]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
-    _signal_sessions(leaders, signal.SIGTERM)
+    sessions = {leader.pid for leader in leaders}
+    reaper.signal_sessions(sessions, signal.SIGTERM)
     for leader in leaders:
         with suppress(subprocess.TimeoutExpired):
             leader.wait(max(0, deadline - time.monotonic()))
-    _signal_sessions(leaders, signal.SIGKILL)
+    reaper.signal_sessions(sessions, signal.SIGKILL)
     for leader in leaders:
         leader.wait()
 
 
-def _signal_sessions(leaders: list[subprocess.Popen[bytes]], number: int) -> None:
-    """Every process group in their sessions, since Ninja gives each compiler one of its own."""
-    sessions = {leader.pid for leader in leaders}
-    groups = set(sessions)
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with suppress(OSError):
-            if os.getsid(pid) in sessions:
-                groups.add(os.getpgid(pid))
-    for group in groups:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
+@cache
+def _reaper() -> int:
+    """Starts the reaper, and returns its pipe. The caller holds the lock."""
+    reading, writing = os.pipe()
+    # In a session of its own, so that a signal to the driver's whole group spares it.
+    _helpers.append(
+        subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__],
+            cwd="/",
+            stdin=reading,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    )
+    os.close(reading)
+    return writing
+
+
+def _tell(pipe: int, change: int) -> None:
+    with suppress(BrokenPipeError):  # A run can do without a reaper that someone has killed.
+        os.write(pipe, b"%+d\n" % change)
