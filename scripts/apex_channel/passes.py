@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 from apex_channel.environments import Machine
 from apex_channel.files import sha256
 from apex_channel.junit import Tally
-from apex_channel.memo import Memo
+from apex_channel.memo import Memo, fingerprint
 from apex_channel.outcome import Check, Outcome
 from apex_channel.plan import VariantPlan
 from apex_channel.publish.catalog import Entry, make_entry, make_trial, timestamp
@@ -15,6 +16,17 @@ from apex_channel.recipes import Build
 from apex_channel.store import Store
 from apex_channel.variants import Variant
 from apex_channel.verify.machine import Host
+
+# The code that judges a package's files and a wheel's.
+AUDIT_SOURCES = ("audit/**/*.py", "wheels/audit.py", "wheels/manylinux.py")
+
+
+@cache
+def audit_digest() -> str:
+    """Changes with the audit's code, so that what an earlier audit passed is checked again."""
+    root = Path(__file__).parent
+    files = (file for pattern in AUDIT_SOURCES for file in root.glob(pattern))
+    return fingerprint({str(file.relative_to(root)): sha256(file) for file in files})
 
 
 def gpus_for(variant: Variant, machine: Machine) -> list[str]:
@@ -75,4 +87,4 @@ class Passes:
             [self.hash(build), build.promises, [[t.script, t.requirements] for t in build.tests]]
             for build in plan.builds
         ]
-        return [plan.id, python, builds]
+        return [plan.id, python, builds, audit_digest()]

@@ -12,6 +12,7 @@ from apex_channel.junit import Tally
 from apex_channel.layout import Output
 from apex_channel.memo import Memo
 from apex_channel.outcome import Check
+from apex_channel.passes import audit_digest
 from apex_channel.publish.packages import Hashes
 from apex_channel.publish.passed_wheels import record_path
 from apex_channel.report import tallies
@@ -101,6 +102,7 @@ def _key(plan: WheelPlan) -> object:
         "wheel",
         __version__,
         pack.FORMAT,
+        audit_digest(),
         plan.toolkit,
         [[b.id, b.digest] for b in plan.builds],
     ]
