@@ -24,10 +24,10 @@ class Exchange:
             return
         common = Store(self.folder)
         with locked(self.folder / build.digest):
-            if common.path(build).exists() and not own.path(build).exists():
+            if not own.has(build) and common.has(build):
                 own.add(build, common.path(build))
-            yield own.path(build).exists()
-            if own.path(build).exists() and not common.path(build).exists():
+            yield own.has(build)
+            if not common.has(build) and own.has(build):
                 common.add(build, own.path(build))
 
     def offer(self, build: Build, own: Store) -> None:

@@ -1,5 +1,6 @@
 """Keeps each built package under its digest, so that nothing is built twice."""
 
+import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,14 +24,29 @@ class Store:
     def add(self, build: Build, package: Path) -> None:
         copy_atomically(package, self.path(build))
 
+    def has(self, build: Build) -> bool:
+        """Whether the package is here and whole. A damaged one counts as never built."""
+        return _is_whole(self.path(build))
+
     def find(self, build: Build, channel: Channel) -> bool:
         """Whether the package is built already. One that is published is taken from there.
 
         Building the same inputs twice gives other bytes, which the channel would refuse. Only
         a name that holds the digest proves that the inputs were the same.
         """
-        if build.digest in build.string and not self.path(build).exists():
+        if self.has(build):
+            return True
+        if build.digest in build.string:
             with scratch_folder() as scratch:
                 if channel.fetch(build.file, scratch / "package"):
                     self.add(build, scratch / "package")
-        return self.path(build).exists()
+        return self.has(build)
+
+
+def _is_whole(package: Path) -> bool:
+    """A .conda file is a zip archive, which ends with its directory and has a CRC per member."""
+    try:
+        with zipfile.ZipFile(package) as archive:
+            return archive.testzip() is None
+    except (FileNotFoundError, zipfile.BadZipFile, EOFError):
+        return False
