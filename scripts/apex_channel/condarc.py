@@ -22,10 +22,22 @@ from apex_channel.layout import CHANNEL_NAME
 from apex_channel.yaml_file import YamlFile, is_null
 
 SECTION = "custom_channels"
+NAMES_THAT_WORK = "conda and mamba both read only files named .condarc, condarc, *.yml or *.yaml"
+
+
+def is_read_by_clients(path: Path) -> bool:
+    """conda and mamba pass over a file of any other name without a word, even in $CONDARC."""
+    return path.name in (".condarc", "condarc") or path.suffix in (".yml", ".yaml")
 
 
 def default_condarc() -> Path:
-    return Path(os.environ.get("CONDARC") or "~/.condarc").expanduser()
+    path = Path(os.environ.get("CONDARC") or "~/.condarc").expanduser()
+    if not is_read_by_clients(path):
+        raise InputError(
+            f"CONDARC names {path}, but {NAMES_THAT_WORK}. Point CONDARC at such a file, or "
+            "unset it."
+        )
+    return path
 
 
 def channel_url(location: str) -> str:

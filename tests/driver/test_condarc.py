@@ -139,3 +139,11 @@ def test_use_edits_the_users_file_and_prints_the_line_for_pixi(toy, tmp_path):
     assert "Nothing is published there yet" in out
     assert f'apex-channel: "{toy.output.as_uri()}"' in (tmp_path / ".condarc").read_text()
     assert "already maps" in toy.run("use", CONDARC=str(tmp_path / ".condarc"))
+
+
+def test_use_refuses_a_condarc_variable_that_clients_ignore(toy, tmp_path):
+    error = toy.run("use", status=2, CONDARC=str(tmp_path / "config"))
+    assert ".condarc, condarc, *.yml or *.yaml" in error
+    assert not (tmp_path / "config").exists()
+    assert "now maps" in toy.run("use", CONDARC=str(tmp_path / "config.yml"))
+    assert "Mind the file's name" in toy.run("use", "--condarc", str(tmp_path / "config"))

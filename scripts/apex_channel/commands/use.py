@@ -36,6 +36,8 @@ def _use(options: argparse.Namespace) -> int:
     path = options.condarc or condarc.default_condarc()
     verb = "now maps" if condarc.map_channel(path, url) else "already maps"
     print(f"{path} {verb} {CHANNEL_NAME} to {url}")
+    if not condarc.is_read_by_clients(path):  # It may be the target of a link that they do read.
+        print(f"Mind the file's name: {condarc.NAMES_THAT_WORK}.")
     if "://" not in options.channel and not Path(options.channel, "noarch").expanduser().is_dir():
         print("Nothing is published there yet: build-all does that.")
     print(f"conda, mamba and micromamba take:  -c {CHANNEL_NAME}")
