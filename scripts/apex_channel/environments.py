@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import tempfile
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -49,6 +50,20 @@ def cache_folder() -> Path:
     """Where rattler keeps its downloads, by the variables as they are now."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("RATTLER_CACHE_DIR") or caches / "rattler" / "cache").absolute()
+
+
+def _require_writable(part: str) -> None:
+    """rattler reports a cache that it cannot write to as a failed download."""
+    folder = cache_folder() / part
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        variable = "RATTLER_CACHE_DIR" if os.environ.get("RATTLER_CACHE_DIR") else "XDG_CACHE_HOME"
+        raise UnavailableError(
+            f"cannot write to the cache {folder}: {error.strerror}. Make it writable, or set "
+            f"{variable} to a folder that is."
+        ) from error
 
 
 class Solver:
@@ -99,6 +114,7 @@ class Solver:
             names = [name.normalized for name in asyncio.run(gateway.names([url], platforms))]
             found = asyncio.run(gateway.query([url], platforms, names, recursive=False))
         except GatewayError as error:
+            _require_writable("repodata")
             raise UnavailableError(
                 f"cannot read the index of {url}: {scrub(str(error))}\n"
                 "Check the channel's name, your credentials for it, and the network."
@@ -128,6 +144,7 @@ class Solver:
                     rattler.install(records, prefix, packages, client=client, show_progress=False)
                 )
         except InstallerError as error:
+            _require_writable("pkgs")
             raise UnavailableError(
                 f"cannot install packages: {scrub(str(error))}\n"
                 "Check the network and the free disk space, then run again."
@@ -145,6 +162,7 @@ class Solver:
             return self._connection
 
     def _unreachable(self, error: GatewayError) -> UnavailableError:
+        _require_writable("repodata")
         return UnavailableError(
             f"cannot read the index of {UPSTREAM_CHANNEL} at {self.network.channel}: "
             f"{scrub(str(error))}\n"
