@@ -60,7 +60,7 @@ def select(
     for pattern in patterns:
         if pattern in words:
             continue
-        matches = fnmatch.filter(ids, pattern)
+        matches = [variant.id for variant in variants if variant.matches(pattern)]
         if not matches:
             wider = [glob for glob in (f"{pattern}*", f"*{pattern}*") if fnmatch.filter(ids, glob)]
             hint = (

@@ -1,5 +1,6 @@
 """Turns the files in variants/ into variants: one toolkit beside one PyTorch minor."""
 
+import fnmatch
 import json
 import re
 from dataclasses import dataclass
@@ -62,6 +63,10 @@ class Variant:
     def rank(self) -> tuple[Version, ...]:
         """Higher for a newer CUDA compiler, then toolkit, then PyTorch."""
         return numbers(self.cuda or "0"), numbers(self.toolkit), numbers(self.pytorch)
+
+    def matches(self, glob: str) -> bool:
+        """Whether `--only GLOB` names it, by its id or by its toolkit."""
+        return bool(fnmatch.filter([self.id, self.toolkit], glob))
 
     def config(self) -> str:
         """A variant config that holds this variant alone, in the form that every builder reads."""

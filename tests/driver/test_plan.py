@@ -32,6 +32,7 @@ def rebuilt(before, after):
         ([], ["cpu-pytorch2.1", CPU, "cuda129-pytorch2.1", GPU]),
         (["cpu-pytorch2.1"], ["cpu-pytorch2.1"]),
         (["*2.10"], [CPU, GPU]),
+        (["cuda129"], ["cuda129-pytorch2.1", GPU]),
         ([GPU, "cuda*", GPU], ["cuda129-pytorch2.1", GPU]),
     ],
 )
@@ -41,7 +42,7 @@ def test_only_selects_by_glob(patterns, ids):
 
 @pytest.mark.parametrize(
     ("pattern", "suggestion"),
-    [("cpu-pytoch2.10", CPU), ("cpu", "cpu*"), ("2.10", "*2.10*"), ("Auto", "auto")],
+    [("cpu-pytoch2.10", CPU), ("cuda", "cuda*"), ("2.10", "*2.10*"), ("Auto", "auto")],
 )
 def test_a_glob_that_matches_nothing_gets_a_suggestion(pattern, suggestion):
     with pytest.raises(InputError) as error:

@@ -227,7 +227,7 @@ def test_a_web_channel_is_read_afresh_and_its_password_is_kept_from_the_tests(qu
         (["--channel", "absent"], "is not a channel"),
         (["--channel", "http://me:planted@SERVER"], "no password"),
         (["--output", "../a channel é/output"], "would lie in the channel"),
-        (["--only", "cpu"], 'Did you mean "cpu*"?'),
+        (["--only", "cp"], 'Did you mean "cp*"?'),
         (["--only", "auto"], "matches no variant"),
         (["--summary", "absent/summary.md"], "--summary takes"),
         (["--torch-index", "http://me:planted@SERVER/whl"], "no password"),

@@ -1,6 +1,5 @@
 """Finds the builds that go into each toolkit's wheel, and the PyTorch releases that test it."""
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -61,7 +60,7 @@ def select(variants: list[Variant], patterns: Sequence[str], machine: Machine) -
             usable = [v for v in variants if not v.rocm and runs_on(v, machine)]
             matches = {v.toolkit for v in sorted(usable, key=lambda v: v.rank)[-1:]}
         else:
-            matches = {v.toolkit for v in variants if fnmatch.filter([v.toolkit, v.id], pattern)}
+            matches = {v.toolkit for v in variants if v.matches(pattern)}
         if not matches:
             raise InputError(
                 f'--only "{pattern}" matches no toolkit.{did_you_mean(pattern, toolkits)} '
