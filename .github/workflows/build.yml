@@ -23,6 +23,7 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      - uses: ./.github/actions/free-disk
       - run: scripts/pixi run lint
       - run: scripts/pixi run test
 
@@ -51,6 +52,7 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      - uses: ./.github/actions/free-disk
       - run: scripts/pixi run build-shared --job "$JOB"
         env:
           JOB: ${{ matrix.id }}
@@ -79,6 +81,7 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      - uses: ./.github/actions/free-disk
       - uses: actions/download-artifact@v7
         with:
           pattern: ${{ matrix.artifacts }}

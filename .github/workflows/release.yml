@@ -20,6 +20,7 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      - uses: ./.github/actions/free-disk
       - uses: actions/download-artifact@v7
         with:
           pattern: shared-*

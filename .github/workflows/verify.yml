@@ -34,6 +34,7 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+      - uses: ./.github/actions/free-disk
       - run: scripts/pixi run ci-verify
         env:
           CHANNEL: ${{ inputs.channel || vars.CHANNEL }}

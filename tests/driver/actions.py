@@ -22,6 +22,8 @@ WORKFLOWS = {
     path.name: YAML(typ="safe").load(path) for path in CHECKOUT.glob(".github/workflows/*.yml")
 }
 MANIFEST = tomllib.loads((CHECKOUT / "pixi.toml").read_text())
+# It deletes the programs of a runner that GitHub discards, so it is never replayed.
+FREE_DISK = "./.github/actions/free-disk"
 EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}")
 OPERATORS = {"&&": " and ", "||": " or ", "!": " not "}
 
@@ -112,7 +114,7 @@ class Run:
             step = expand(step, contexts)
             if "run" in step:
                 contexts["steps"][step.get("id", "")] = {"outputs": self._command(job, step)}
-            else:
+            elif step["uses"] != FREE_DISK:
                 action = re.fullmatch(r"actions/([a-z-]+)@v\d+", step["uses"])[1]
                 getattr(self, "_" + action.replace("-", "_"))(folder / "work", step["with"])
         return None if job.has_failed else expand(definition.get("outputs", {}), contexts)

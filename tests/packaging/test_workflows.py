@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
-from actions import MANIFEST, WORKFLOWS, Run, make_repository
+from actions import FREE_DISK, MANIFEST, WORKFLOWS, Run, make_repository
 from publishing import InFolder
 from shipping import ship
 from toy import CHECKOUT, CPU, GPU, Toy, indexed
@@ -57,6 +58,15 @@ def test_each_command_is_one_pixi_task_with_nothing_pasted_in():
     for command in (step["run"] for step in STEPS if "run" in step):
         match = re.fullmatch(r'scripts/pixi run ([\w-]+)( --[\w-]+| (>>)?"\$\w+")*', command)
         assert match and match[1] in tasks, command
+
+
+def test_jobs_that_install_pytorch_or_a_toolkit_first_make_room_on_githubs_runners():
+    large = re.compile(r"pixi run (test|build-all|build-shared|ci-wheels|ci-verify)\b")
+    jobs = [job for workflow in WORKFLOWS.values() for job in workflow["jobs"].values()]
+    jobs = [job for job in jobs if large.search(json.dumps(job))]
+    assert jobs and all(job["steps"][1] == {"uses": FREE_DISK} for job in jobs)
+    (step,) = YAML(typ="safe").load(CHECKOUT / FREE_DISK / "action.yml")["runs"]["steps"]
+    assert step["if"] == "runner.environment == 'github-hosted'"
 
 
 def test_no_workflow_names_a_version():
