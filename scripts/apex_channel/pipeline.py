@@ -95,7 +95,7 @@ class Pipeline:
                 check.hashes = {build.file: self.passes.hash(build) for build in builds}
                 audit_packages(builds, prefix, log)
                 if not plan.is_toolkit_only:
-                    run_tests(plan, prefix, scratch, log, check.tests)
+                    run_tests(plan, prefix, scratch, log, check.tests, self.scheduler.test_timeout)
                 self.passes.add(plan, check)
         except AuditError:
             check.failure = Result.AUDIT_FAILED

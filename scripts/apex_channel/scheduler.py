@@ -8,6 +8,8 @@ from apex_channel.disk import PackageCache
 from apex_channel.processes import GRACE_SECONDS, end_all, first_done
 from apex_channel.upstream import Downloads
 
+TEST_TIMEOUT = 3600
+
 
 @dataclass(eq=False)
 class Step:
@@ -24,6 +26,7 @@ class Scheduler:
     jobs: int
     memory: float
     cache: PackageCache
+    test_timeout: float = TEST_TIMEOUT  # The seconds that a step gives one environment's tests.
     _running: dict[Future[None], tuple[Step, int]] = field(default_factory=dict)
 
     def run(self, steps: Sequence[Step]) -> None:

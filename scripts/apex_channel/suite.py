@@ -73,9 +73,15 @@ def audit_packages(builds: list[Build], prefix: Path, log: Path) -> None:
         raise AuditError("\n".join(["the audit found:", *faults]))
 
 
-def run_tests(plan: VariantPlan, prefix: Path, scratch: Path, log: Path, tally: Tally) -> None:
+def run_tests(
+    plan: VariantPlan, prefix: Path, scratch: Path, log: Path, tally: Tally, time_limit: float
+) -> None:
     tests = [(build.name, test) for build in plan.builds for test in build.tests]
-    Runner(prefix, scratch, log).run_tests(tests, tally)
+    if not tests:
+        raise SuiteError(
+            f"no test ran: no recipe of {plan.id} has one. Add a `script` under `tests:` to one."
+        )
+    Runner(prefix, scratch, log, time_limit).run_tests(tests, tally)
 
 
 @dataclass
@@ -106,16 +112,35 @@ class Runner:
         except subprocess.TimeoutExpired:
             raise SuiteError(
                 f"stopped at the time limit of {self.time_limit} seconds. If nothing hangs, "
-                "raise --timeout."
+                "raise --test-timeout."
             ) from None
 
     def run_tests(self, tests: Iterable[tuple[str, RecipeTest]], tally: Tally) -> None:
-        """Takes each test with its package's name, and adds the report it leaves to `tally`."""
+        """Takes each test with its package's name, and adds the report it leaves to `tally`.
+
+        A script that leaves no report is judged by its exit status alone.
+        """
         for number, (package, test) in enumerate(tests):
             status = self.run(f"test-{number}", test.script)
-            if (report := self.scratch / f"test-{number}" / JUNIT_REPORT).exists():
-                tally.add(report)
+            report, own = self.scratch / f"test-{number}" / JUNIT_REPORT, Tally()
+            if report.exists():
+                own.add(report)
+                tally.all += own.all
+                tally.gpu += own.gpu
             if status != 0:
                 raise SuiteError(f"the tests of {package} ended with status {status}")
-            if tally.all["failed"]:
+            if own.all["failed"]:
                 raise SuiteError(f"the tests of {package} report failures in {JUNIT_REPORT}")
+            # A package may have only GPU tests, as long as another's tests do run.
+            needs_gpu = own.gpu and own.gpu == own.all
+            if report.exists() and not own.all["passed"] and not needs_gpu:
+                found = "every case as skipped" if own.all else "no case"
+                raise SuiteError(
+                    f"no test of {package} ran: its {JUNIT_REPORT} lists {found}. Check how its "
+                    "tests are chosen, and why they skip."
+                )
+        if tally.all["skipped"] and not tally.all["passed"]:
+            raise SuiteError(
+                "no test ran: all of them need a GPU, and were skipped. Add one that needs none, "
+                "or run on a machine with a GPU."
+            )

@@ -195,7 +195,8 @@ def test_a_failed_audit_stops_a_variant_before_its_tests(toy, tmp_path):
 def test_gpu_tests_that_were_skipped_run_once_there_is_a_gpu(toy):
     case = '<properties><property name="gpu" value="true"/></properties>'
     case += '$([ $GPU ] || echo "<skipped/>")'
-    toy.set_test(f"cat >junit.xml <<END\n<testsuite><testcase>{case}</testcase></testsuite>\nEND")
+    cases = f"<testcase/><testcase>{case}</testcase>"
+    toy.set_test(f"cat >junit.xml <<END\n<testsuite>{cases}</testsuite>\nEND")
     toy.run("build-all", CONDA_OVERRIDE_CUDA="")
     assert started(toy.run("build-all", CONDA_OVERRIDE_CUDA="12.9", GPU="1")) == [f"test {GPU}"]
     assert started(toy.run("build-all", CONDA_OVERRIDE_CUDA="13.0")) == []

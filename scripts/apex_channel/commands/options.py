@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from apex_channel.plan import AUTO, Planner, VariantPlan
 from apex_channel.publish import credentials
 from apex_channel.publish.targets import S3
 from apex_channel.renders import Renderer
-from apex_channel.scheduler import Scheduler
+from apex_channel.scheduler import TEST_TIMEOUT, Scheduler
 from apex_channel.upstream import Upstream
 from apex_channel.variants import load_variants
 
@@ -32,7 +33,7 @@ def add_only(parser: argparse.ArgumentParser, more: str = "") -> None:
         action="append",
         default=[],
         metavar="GLOB",
-        help=f"only the variants whose id matches; {more}may be repeated",
+        help=f"only the variants whose id or toolkit matches; {more}may be repeated",
     )
 
 
@@ -51,7 +52,18 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
         help="test each variant with every Python that it solves with, instead of one",
     )
     parser.add_argument("--strict", action="store_true", help="fail if a variant is unavailable")
+    add_test_timeout(parser)
     add_jobs(parser)
+
+
+def add_test_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--test-timeout",
+        type=seconds,
+        default=TEST_TIMEOUT,
+        metavar="SECONDS",
+        help="stop and fail one environment's tests after this long (default: %(default)s)",
+    )
 
 
 def add_project(parser: argparse.ArgumentParser) -> None:
@@ -89,6 +101,10 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("expected a whole number, 1 or more")
     return int(text)
+
+
+def seconds(text: str) -> int:
+    return min(count(text), sys.maxsize)  # A longer number would overflow a float.
 
 
 def folder(text: str) -> Path:
@@ -138,7 +154,8 @@ def compiler_cache(output: Output) -> str:
 
 
 def make_scheduler(options: argparse.Namespace, output: Output) -> Scheduler:
-    return Scheduler(options.jobs, resources.available_memory(), package_cache(output))
+    memory = resources.available_memory()
+    return Scheduler(options.jobs, memory, package_cache(output), options.test_timeout)
 
 
 def torch_index(text: str | None) -> str | None:

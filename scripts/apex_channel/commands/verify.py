@@ -11,8 +11,8 @@ from apex_channel.commands.options import (
     add_jobs,
     add_only,
     add_output,
-    count,
     package_cache,
+    seconds,
     torch_index,
     withhold_credentials,
 )
@@ -57,8 +57,9 @@ def add_command(commands: Commands) -> None:
         help="fail if there is no GPU, or if a GPU variant's GPU tests are not run",
     )
     parser.add_argument(
+        "--test-timeout",
         "--timeout",
-        type=count,
+        type=seconds,
         default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
         help="the time limit for one environment's imports and tests (default: %(default)s)",
@@ -89,7 +90,7 @@ def _verify(options: argparse.Namespace) -> int:
     target = parse_target(options.channel)
     pythons = sorted(set(options.python), key=numbers)
     demands = Demands(
-        pythons, options.timeout, options.require_gpu, torch_index(options.torch_index)
+        pythons, options.test_timeout, options.require_gpu, torch_index(options.torch_index)
     )
     if options.summary and (options.summary.is_dir() or not options.summary.parent.is_dir()):
         raise InputError("--summary takes the path of a file in a folder that exists.")

@@ -10,6 +10,7 @@ from apex_channel.commands.options import (
     add_jobs,
     add_output,
     add_project,
+    add_test_timeout,
     compiler_cache,
     make_planner,
     make_scheduler,
@@ -70,6 +71,7 @@ def add_command(commands: Commands) -> None:
     parser.add_argument("--strict", action="store_true", help="fail if a toolkit is unavailable")
     add_project(parser)
     add_output(parser)
+    add_test_timeout(parser)
     add_jobs(parser)
     parser.set_defaults(command=_wheels, builder=BUILDERS[0])
 

@@ -46,7 +46,7 @@ class VariantWheels:
 
     @cached_property
     def stages(self) -> Stages:
-        return Stages(self.factory, self.solver.machine)
+        return Stages(self.factory, self.solver.machine, self.scheduler.test_timeout)
 
     def run(self, variants: list[Outcome]) -> list[WheelOutcome]:
         """Empty if the recipes are not those of apex, or none of their variants was published."""

@@ -22,7 +22,8 @@ class WheelPipeline:
         self, factory: Factory, scheduler: Scheduler, venvs: Venvs, machine: Machine
     ) -> None:
         self.factory, self.scheduler, self.venvs = factory, scheduler, venvs
-        self.progress, self.stages = factory.progress, Stages(factory, machine)
+        self.progress = factory.progress
+        self.stages = Stages(factory, machine, scheduler.test_timeout)
 
     def run(self, plans: list[WheelPlan]) -> list[WheelOutcome]:
         outcomes = [WheelOutcome(plan) for plan in plans]

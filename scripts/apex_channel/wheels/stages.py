@@ -39,6 +39,7 @@ class WheelTest:
 class Stages:
     factory: Factory
     machine: Machine
+    test_timeout: float
 
     @cached_property
     def shelf(self) -> Shelf:
@@ -111,8 +112,9 @@ class Stages:
             scratch_folder(self.factory.scratch) as scratch,
         ):
             # PyPI's PyTorch sees a GPU even where this wheel has no code that could run on it.
-            runner = Runner(scratch / "env", scratch, log, variables={} if gpus else NO_GPU)
-            test.install(runner)
+            prefix, variables = scratch / "env", {} if gpus else NO_GPU
+            test.install(Runner(prefix, scratch, log, variables=variables))
+            runner = Runner(prefix, scratch, log, self.test_timeout, variables)
             run_checks(runner, outcome.plan, test.tests, check.tests)
             check.failure = None
         check.seconds = time.monotonic() - started
