@@ -72,6 +72,11 @@ def test_a_truncated_or_altered_package_is_refused(in_folder, built, upload, dam
     assert not in_folder.root.exists()
 
 
+def test_only_takes_a_toolkits_name(in_folder, built, upload):
+    upload(in_folder, built, "--only", "cuda129")
+    assert [one["id"] for one in in_folder.catalog["variants"]] == [GPU]
+
+
 def test_a_package_without_a_record_stays_behind(in_folder, built, upload):
     outputs.record_path(built.output, GPU).unlink()
     upload(in_folder, built)

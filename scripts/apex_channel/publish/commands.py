@@ -148,7 +148,7 @@ def _add_sending(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="GLOB",
-        help="only the variants whose id matches; may be repeated",
+        help="only the variants whose id or toolkit matches; may be repeated",
     )
     add_publishing(parser)
     _add_dry_run(parser)

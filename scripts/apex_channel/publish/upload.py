@@ -35,15 +35,19 @@ class Receipt:
 
 
 def matching(ids: Iterable[str], patterns: Sequence[str]) -> set[str]:
-    """Those that a glob of --only matches; all of them if there is none."""
+    """Those that a glob of --only matches by id or by toolkit; all of them if there is none."""
     known = sorted(set(ids))
+
+    def matches(pattern: str) -> list[str]:
+        return [one for one in known if fnmatch.filter([one, one.partition("-")[0]], pattern)]
+
     for pattern in patterns:
-        if not fnmatch.filter(known, pattern):
+        if not matches(pattern):
             raise InputError(
                 f'--only "{pattern}" matches no tested variant.{did_you_mean(pattern, known)} '
                 f"There are: {', '.join(known)}"
             )
-    return {one for pattern in patterns or ["*"] for one in fnmatch.filter(known, pattern)}
+    return {one for pattern in patterns or ["*"] for one in matches(pattern)}
 
 
 def upload(
