@@ -35,6 +35,7 @@ requirements:
   run:
     - {PACKAGE}
 """
+TESTS = "tests:\n  - script:\n      - test -s $PREFIX/share/seen.txt\n"
 
 
 class User:
@@ -44,8 +45,8 @@ class User:
         self.home = home
         self.project = Toy(home / "project")
         self.project.write("variants/cpu.yaml", "toolkit: cpu\npytorch: 2.10\n")
-        for form in ("recipe.yaml", "meta.yaml"):
-            self.project.write(f"recipes/probe/{form}", RECIPE)
+        self.project.write("recipes/probe/recipe.yaml", RECIPE + TESTS)
+        self.project.write("recipes/probe/meta.yaml", RECIPE)
 
     def write(self, name, text):
         Toy(self.home).write(name, text)

@@ -14,6 +14,9 @@ source:
   - {path: ../common, target_directory: common}
 requirements:
   build: [gxx_linux-64 11.*, sysroot_linux-64 2.17.*, cmake >=3.27, ninja]
+tests:
+  - script:
+      - test -s $PREFIX/lib/libprobe.so
 """
 CMAKE = """\
 cmake_minimum_required(VERSION 3.27)
