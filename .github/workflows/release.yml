@@ -69,6 +69,10 @@ jobs:
           S3_REGION: ${{ vars.S3_REGION }}
           S3_ACCESS_KEY_ID: ${{ secrets.S3_ACCESS_KEY_ID }}
           S3_SECRET_ACCESS_KEY: ${{ secrets.S3_SECRET_ACCESS_KEY }}
+          ANACONDA_SERVER_URL: ${{ vars.ANACONDA_SERVER_URL }}
+          PREFIX_SERVER_URL: ${{ vars.PREFIX_SERVER_URL }}
+          QUETZ_SERVER_URL: ${{ vars.QUETZ_SERVER_URL }}
+          ARTIFACTORY_SERVER_URL: ${{ vars.ARTIFACTORY_SERVER_URL }}
           ANACONDA_API_KEY: ${{ secrets.ANACONDA_API_KEY }}
           PREFIX_API_KEY: ${{ secrets.PREFIX_API_KEY }}
           QUETZ_API_KEY: ${{ secrets.QUETZ_API_KEY }}

@@ -46,7 +46,11 @@ jobs:
           S3_REGION: ${{ vars.S3_REGION }}
           S3_ACCESS_KEY_ID: ${{ secrets.VERIFY_S3_ACCESS_KEY_ID }}
           S3_SECRET_ACCESS_KEY: ${{ secrets.VERIFY_S3_SECRET_ACCESS_KEY }}
-          # A token goes to the host in the channel's URL, so a typed URL gets none.
+          ANACONDA_SERVER_URL: ${{ vars.ANACONDA_SERVER_URL }}
+          PREFIX_SERVER_URL: ${{ vars.PREFIX_SERVER_URL }}
+          QUETZ_SERVER_URL: ${{ vars.QUETZ_SERVER_URL }}
+          ARTIFACTORY_SERVER_URL: ${{ vars.ARTIFACTORY_SERVER_URL }}
+          # A channel that is typed in gets no token, even on that server.
           ANACONDA_API_KEY: ${{ !inputs.channel && secrets.VERIFY_TOKEN || '' }}
           PREFIX_API_KEY: ${{ !inputs.channel && secrets.VERIFY_TOKEN || '' }}
           QUETZ_API_KEY: ${{ !inputs.channel && secrets.VERIFY_TOKEN || '' }}
