@@ -1,4 +1,4 @@
-// What platform.cuh describes, for CUDA.
+// What platform/platform.cuh describes, for CUDA.
 #pragma once
 
 #include <cuda_bf16.h>

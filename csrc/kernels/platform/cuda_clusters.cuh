@@ -1,7 +1,7 @@
-// The part of Gpu that only CUDA has. runtime.cu includes it.
+// The part of Gpu that only CUDA has. common/runtime.cu includes it.
 #pragma once
 
-#include "../runtime.cuh"
+#include "common/runtime.cuh"
 
 namespace apex {
 namespace {

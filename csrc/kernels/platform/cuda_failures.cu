@@ -1,4 +1,4 @@
-#include "../runtime.cuh"
+#include "common/runtime.cuh"
 
 namespace apex {
 namespace {

@@ -1,4 +1,4 @@
-// What platform.cuh describes, for HIP.
+// What platform/platform.cuh describes, for HIP.
 #pragma once
 
 #include <hip/hip_runtime.h>

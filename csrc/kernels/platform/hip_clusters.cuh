@@ -1,7 +1,7 @@
-// AMD's GPUs have no clusters. runtime.cu includes this.
+// AMD's GPUs have no clusters. common/runtime.cu includes this.
 #pragma once
 
-#include "../runtime.cuh"
+#include "common/runtime.cuh"
 
 namespace apex {
 

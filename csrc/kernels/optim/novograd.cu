@@ -1,0 +1,11 @@
+#include "apex/rules/novograd.h"
+#include "optim/multi_tensor.cuh"
+
+using namespace apex;
+
+int32_t apex_novograd(ApexQueue queue, const ApexTensorLists* lists, const ApexNovoGrad* args) {
+  return entry_point(queue, [&](const Gpu& gpu) {
+    launch_uniform<Dtypes<APEX_F16, APEX_F16, APEX_F32>, Dtypes<APEX_BF16, APEX_BF16, APEX_F32>>(
+        gpu, *lists, NovoGradRule{{}, *args});
+  });
+}
