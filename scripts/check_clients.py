@@ -14,15 +14,15 @@ from pathlib import Path
 
 from rattler import RepoDataRecord, Version
 
-from apex_channel.disk import CACHE_VARIABLE
-from apex_channel.environments import Solver, Unsolvable
-from apex_channel.errors import DriverError, InputError, SuiteError, UnavailableError
-from apex_channel.files import display, locked
-from apex_channel.junit import Tally
-from apex_channel.layout import Output
-from apex_channel.network import redact
-from apex_channel.processes import Interrupted, raise_on_signals
-from apex_channel.suite import FOREIGN_VARIABLES, THREADING
+from apex_channel.build.disk import CACHE_VARIABLE
+from apex_channel.net.mirror import redact
+from apex_channel.net.solver import Solver, Unsolvable
+from apex_channel.testing.runner import FOREIGN_VARIABLES, THREADING
+from apex_channel.util.errors import DriverError, InputError, SuiteError, UnavailableError
+from apex_channel.util.files import display, locked
+from apex_channel.util.junit import Tally
+from apex_channel.util.layout import Output
+from apex_channel.util.processes import Interrupted, raise_on_signals
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 TESTS = CHECKOUT / "tests" / "clients"

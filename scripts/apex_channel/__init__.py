@@ -3,13 +3,9 @@
 import re
 from pathlib import Path
 
+PACKAGE = Path(__file__).resolve().parent
+# The project that comes with this program: the wheel's own copy of it, or else the checkout.
+SOURCES = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
 
-def _version() -> str:
-    """That of apex, in the wheel's own copy of the project or else in the checkout."""
-    package = Path(__file__).resolve().parent
-    root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
-    text = (root / "python/apex/__init__.py").read_text("utf-8")
-    return re.findall(r'^__version__ = "(.+)"', text, re.MULTILINE)[0]
-
-
-__version__ = _version()
+_apex = (SOURCES / "python/apex/__init__.py").read_text("utf-8")
+__version__: str = re.findall(r'^__version__ = "(.+)"', _apex, re.MULTILINE)[0]

@@ -7,10 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from apex_channel.publish import outputs
-from apex_channel.publish.opening import open_channel
-from apex_channel.publish.targets import parse_target
-from apex_channel.publish.upload import upload
+from apex_channel.channel import outputs
+from apex_channel.channel.opening import open_channel
+from apex_channel.channel.targets import parse_target
+from apex_channel.channel.upload import upload
 from publishing import Built, InBucket, InFolder, s3_variables, start_minio
 from toy import CPU
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from rattler import MatchSpec
 from rattler.package_streaming import extract
 
-from apex_channel.builder import BUILDERS
-from apex_channel.builder.tools import Tools
-from apex_channel.environments import Solver
+from apex_channel.build.builders import BUILDERS
+from apex_channel.net.solver import Solver
+from apex_channel.net.tools import Tools
 from toy import CHECKOUT, Toy
 
 META_YAML = """\

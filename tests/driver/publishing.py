@@ -23,12 +23,14 @@ import zstandard
 from botocore.exceptions import ClientError
 
 from apex_channel import cli
-from apex_channel.junit import Tally
-from apex_channel.layout import Output
-from apex_channel.network import Network
-from apex_channel.publish import credentials, outputs, retries
-from apex_channel.publish.catalog import make_entry, make_trial
-from apex_channel.publish.targets import parse_target
+from apex_channel.channel import outputs
+from apex_channel.channel.backends import retries
+from apex_channel.channel.catalog import make_entry, make_trial
+from apex_channel.channel.targets import parse_target
+from apex_channel.net import credentials
+from apex_channel.net.network import Network
+from apex_channel.util.junit import Tally
+from apex_channel.util.layout import Output
 from loopback import HOST
 from toy import CPU, GPU
 

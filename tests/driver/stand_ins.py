@@ -5,11 +5,11 @@ import json
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
-from apex_channel.builder import Builder
-from apex_channel.environments import Solver
-from apex_channel.indexing import update_indexes
-from apex_channel.layout import Project
-from apex_channel.variants import load_variants
+from apex_channel.build.builders import Builder
+from apex_channel.channel.indexing import update_indexes
+from apex_channel.net.solver import Solver
+from apex_channel.plan.variant_files import load_variants
+from apex_channel.util.layout import Project
 from toy import CHECKOUT
 
 EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rattler import Version
 
-from apex_channel.audit import check_promises
-from apex_channel.audit.fatbins import cuda_units, hip_units
-from apex_channel.audit.promises import read_promises
-from apex_channel.audit.symbol_too_new import first_release, floor_of
-from apex_channel.errors import InputError
+from apex_channel.build.audit import check_promises
+from apex_channel.build.audit.fatbins import cuda_units, hip_units
+from apex_channel.build.audit.symbol_too_new import first_release, floor_of
+from apex_channel.plan.promises import read_promises
+from apex_channel.util.errors import InputError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 CUDA_ENTRIES = st.tuples(

@@ -8,10 +8,10 @@ import tarfile
 import pytest
 import zstandard
 
-from apex_channel import channel as channel_module
-from apex_channel.channel import publish
-from apex_channel.errors import PublishError
-from apex_channel.files import copy_atomically, sha256
+from apex_channel.channel import local as channel_module
+from apex_channel.channel.local import publish
+from apex_channel.util.errors import PublishError
+from apex_channel.util.files import copy_atomically, sha256
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from apex_channel.condarc import channel_url, map_channel
-from apex_channel.errors import InputError
+from apex_channel.net.condarc import channel_url, map_channel
+from apex_channel.util.errors import InputError
 
 URL = "file:///srv/apex-channel"
 ENTRY = 'apex-channel: "file:///srv"'

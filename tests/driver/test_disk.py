@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from apex_channel.disk import EXPANSION, PackageCache
-from apex_channel.errors import UnavailableError
+from apex_channel.build.disk import EXPANSION, PackageCache
+from apex_channel.util.errors import UnavailableError
 
 SIZE = 3 * 2**18
 DOWNLOAD = SIZE // EXPANSION

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex_channel.channel.variant import Variant
 from apex_channel.cli import run
-from apex_channel.division import Shard, github_matrices
-from apex_channel.errors import InputError, UnavailableError
-from apex_channel.plan import VariantPlan
-from apex_channel.variants import Variant
+from apex_channel.plan.planner import VariantPlan
+from apex_channel.plan.shards import Shard, github_matrices
+from apex_channel.util.errors import InputError, UnavailableError
 from toy import CPU, GPU
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from apex_channel.errors import InputError
-from apex_channel.files import replacing
-from apex_channel.inputs import hash_inputs, snapshot
+from apex_channel.plan.inputs import hash_inputs, snapshot
+from apex_channel.util.errors import InputError
+from apex_channel.util.files import replacing
 
 SOURCES = ["../../source/glue"]
 

@@ -8,8 +8,8 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 import hosts
-from apex_channel.publish import retries
-from apex_channel.publish.s3_settings import Settings
+from apex_channel.channel.backends import retries
+from apex_channel.channel.backends.s3_settings import Settings
 from hosts import CHANNEL, LOSE_REPLY, RESET, TOKEN
 from loopback import HOST, serve_folder, write_certificates
 from publishing import KEY, SECRET, Built, s3_variables

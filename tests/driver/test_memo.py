@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from apex_channel.memo import Memo
+from apex_channel.util.memo import Memo
 
 
 def test_a_value_outlives_the_process_until_it_is_too_old(tmp_path):

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from apex_channel.channel import publish
-from apex_channel.condarc import channel_url
-from apex_channel.indexing import update_indexes
-from apex_channel.publish.catalog import Catalog
-from apex_channel.publish.page import render
-from apex_channel.publish.passed_wheels import record_path, recorded
+from apex_channel.channel.catalog import Catalog
+from apex_channel.channel.indexing import update_indexes
+from apex_channel.channel.local import publish
+from apex_channel.channel.page import render
+from apex_channel.channel.passed_wheels import record_path, recorded
+from apex_channel.net.condarc import channel_url
 from publishing import Built, InFolder
 from stand_ins import add_package
 from toy import CPU, GPU, Toy

@@ -2,9 +2,9 @@
 
 import pytest
 
-from apex_channel.errors import InputError
-from apex_channel.plan import select
-from apex_channel.variants import Variant
+from apex_channel.channel.variant import Variant
+from apex_channel.plan.planner import select
+from apex_channel.util.errors import InputError
 from toy import CPU, GPU
 
 VARIANTS = [

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_channel.channel import publish
-from apex_channel.junit import Tally
-from apex_channel.publish import static
-from apex_channel.publish.packages import Dependencies
-from apex_channel.publish.results import Verification, add_results
-from apex_channel.publish.targets import parse_target
+from apex_channel.channel.backends import static
+from apex_channel.channel.local import publish
+from apex_channel.channel.packages import Dependencies
+from apex_channel.channel.results import Verification, add_results
+from apex_channel.channel.targets import parse_target
+from apex_channel.util.junit import Tally
 from publishing import Built, InFolder, pack, stem
 from toy import CPU, GPU
 

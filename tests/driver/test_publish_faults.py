@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from apex_channel import files
+from apex_channel.util import files
 from publishing import Built, InFolder, stem
 from toy import CPU, DRIVER, DRIVER_ENVIRONMENT, GPU
 from victim import run_until
@@ -24,7 +24,9 @@ PUBLISHERS = 8
 def processes():
     """Makes processes that have their imports done, and none of py-rattler's threads."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["apex_channel.cli", "apex_channel.publish.s3", "pytest"])
+    context.set_forkserver_preload(
+        ["apex_channel.cli", "apex_channel.channel.backends.s3", "pytest"]
+    )
     return context
 
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_channel.pythons import PYTHONS, spread
+from apex_channel.plan.pythons import PYTHONS, spread
 
 CANDIDATES = st.dictionaries(
     st.sampled_from([f"cpu-pytorch2.{minor}" for minor in range(5, 17)]),

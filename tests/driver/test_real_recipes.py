@@ -3,14 +3,15 @@
 import pytest
 
 import apex_channel
-from apex_channel.builder import Builder
-from apex_channel.division import shared_jobs
-from apex_channel.environments import Solver
-from apex_channel.memo import Memo
-from apex_channel.plan import VariantPlan
-from apex_channel.recipes import builds_of
-from apex_channel.renders import Renderer
-from apex_channel.variants import load_variants, variant_of
+from apex_channel.build.builders import Builder
+from apex_channel.channel.variant import variant_of
+from apex_channel.net.solver import Solver
+from apex_channel.plan.planner import VariantPlan
+from apex_channel.plan.recipes import builds_of
+from apex_channel.plan.renders import Renderer
+from apex_channel.plan.shards import shared_jobs
+from apex_channel.plan.variant_files import load_variants
+from apex_channel.util.memo import Memo
 from building import real_project
 from toy import CPU, GPU
 

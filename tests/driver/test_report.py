@@ -4,13 +4,13 @@ import json
 import pytest
 from rich.console import Console
 
-from apex_channel import logs
-from apex_channel.errors import SuiteError
-from apex_channel.junit import Tally
-from apex_channel.outcome import Check, Outcome, Result, exit_code
-from apex_channel.plan import VariantPlan
-from apex_channel.report import outcome_table, write_report
-from apex_channel.variants import Variant
+from apex_channel.channel.variant import Variant
+from apex_channel.cli.report import outcome_table, write_report
+from apex_channel.plan.planner import VariantPlan
+from apex_channel.testing.outcome import Check, Outcome, Result, exit_code
+from apex_channel.util import logs
+from apex_channel.util.errors import SuiteError
+from apex_channel.util.junit import Tally
 
 PLAN = VariantPlan(Variant({"toolkit": "cuda129", "pytorch": "2.10"}), [], None)
 ON_GPU = '<properties><property name="gpu" value="true"/></properties>'

@@ -8,10 +8,11 @@ import pytest
 import rattler
 
 import hosts
-from apex_channel.publish import credentials, outputs
-from apex_channel.publish.catalog import make_entry
-from apex_channel.publish.gpu_users import moves
-from apex_channel.publish.targets import parse_target
+from apex_channel.channel import outputs
+from apex_channel.channel.catalog import make_entry
+from apex_channel.channel.gpu_users import moves
+from apex_channel.channel.targets import parse_target
+from apex_channel.net import credentials
 from publishing import Built, InFolder, pack, sha, stem
 from toy import CPU, GPU, PASSING_TEST
 from wheelhouse import Wheelhouse

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex_channel import resources
-from apex_channel.disk import EXPANSION, PackageCache
-from apex_channel.scheduler import Scheduler, Step
+from apex_channel.build.disk import EXPANSION, PackageCache
+from apex_channel.build.scheduler import Scheduler, Step
+from apex_channel.util import resources
 from toy import DRIVER_ENVIRONMENT
 
 STEP = st.tuples(
@@ -62,9 +62,11 @@ def test_jobs_are_shared_among_the_steps_that_are_ready(tmp_path):
 INTERRUPTED_RUN = """
 import os, signal, threading, time
 from pathlib import Path
-from apex_channel.disk import PackageCache
-from apex_channel.processes import raise_on_signals, run_logged
-from apex_channel.scheduler import Scheduler, Step
+from apex_channel.build.disk import PackageCache
+from apex_channel.util.processes import raise_on_signals
+from apex_channel.util.processes import run_logged
+from apex_channel.build.scheduler import Scheduler
+from apex_channel.build.scheduler import Step
 
 def interrupt():
     while len(Path("pids").read_text().split()) < 3:

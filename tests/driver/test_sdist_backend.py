@@ -15,8 +15,8 @@ from apex_build import cmake, plan
 from apex_build.errors import BuildError
 from apex_build.nvcc import Nvcc, choose_architectures
 from apex_build.target import Target
-from apex_channel.layout import Project
-from apex_channel.wheels.sdist import LAYOUT, write_sdist
+from apex_channel.build.sdist import LAYOUT, write_sdist
+from apex_channel.util.layout import Project
 from toy import CHECKOUT
 from wheelhouse import Venv
 

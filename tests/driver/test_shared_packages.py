@@ -2,14 +2,14 @@
 
 import pytest
 
-from apex_channel.channel import publish
-from apex_channel.environments import Solver
-from apex_channel.layout import Output
-from apex_channel.publish import outputs
-from apex_channel.publish.catalog import make_entry, top
-from apex_channel.publish.channels import in_order
-from apex_channel.publish.targets import parse_target
-from apex_channel.verify.catalog import Catalog
+from apex_channel.channel import outputs
+from apex_channel.channel.catalog import make_entry, top
+from apex_channel.channel.channels import in_order
+from apex_channel.channel.local import publish
+from apex_channel.channel.targets import parse_target
+from apex_channel.net.solver import Solver
+from apex_channel.testing.releases import Catalog
+from apex_channel.util.layout import Output
 from publishing import InFolder, pack, sha, stem
 
 DIGEST = "h0123abcd"

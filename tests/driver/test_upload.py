@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_channel.errors import InputError
-from apex_channel.publish import outputs
-from apex_channel.publish.targets import parse_target
+from apex_channel.channel import outputs
+from apex_channel.channel.targets import parse_target
+from apex_channel.util.errors import InputError
 from publishing import Built, InFolder, pack, sha, stem
 from toy import CPU, GPU
 

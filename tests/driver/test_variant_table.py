@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from apex_channel.errors import InputError
-from apex_channel.layout import Project
-from apex_channel.variant_table import CATALOG, PAGE, generate
+from apex_channel.cli.variant_table import CATALOG, PAGE, generate
+from apex_channel.util.errors import InputError
+from apex_channel.util.layout import Project
 from toy import CHECKOUT, Toy
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_channel.errors import InputError
-from apex_channel.layout import Project
-from apex_channel.variants import FORMS, load_variants, read_variant_file
-from apex_channel.yaml_file import MAX_BYTES
+from apex_channel.plan.variant_files import FORMS, load_variants, read_variant_file
+from apex_channel.util.errors import InputError
+from apex_channel.util.layout import Project
+from apex_channel.util.yaml_file import MAX_BYTES
 from toy import CHECKOUT
 
 CLEAN = 'toolkit:\n  - cpu\npytorch:\n  - "2.9"\n  - "2.10"\n'

@@ -2,10 +2,10 @@
 
 import pytest
 
-from apex_channel.errors import SuiteError
-from apex_channel.junit import Tally
-from apex_channel.recipes import RecipeTest
-from apex_channel.suite import Runner
+from apex_channel.plan.recipes import RecipeTest
+from apex_channel.testing.runner import Runner
+from apex_channel.util.errors import SuiteError
+from apex_channel.util.junit import Tally
 from shipping import ON_GPU
 
 PASSED, SKIPPED = "<testcase/>", "<testcase><skipped/></testcase>"

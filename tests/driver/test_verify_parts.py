@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_channel.variants import Variant, variant_of
-from apex_channel.verify import reports
-from apex_channel.verify.trial import Trial
-from apex_channel.verify.verifier import modules_in
+from apex_channel.channel.variant import Variant, variant_of
+from apex_channel.cli import verify_reports as reports
+from apex_channel.testing.trial import Trial
+from apex_channel.testing.verifier import modules_in
 
 VARIANT = Variant({"toolkit": "cpu", "pytorch": "2.10"})
 TEXT = st.text(st.characters() | st.sampled_from("`<>&*_[]\\\n\x1b\ud800"), min_size=1)

@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
-from apex_channel.environments import with_cuda_driver
-from apex_channel.files import sha256
-from apex_channel.layout import Project
-from apex_channel.variants import load_variants
-from apex_channel.wheels import manylinux
-from apex_channel.wheels.audit import check_library, differences
-from apex_channel.wheels.plan import select
+from apex_channel.build.audit import manylinux
+from apex_channel.build.audit.wheel import check_library, differences
+from apex_channel.net.solver import with_cuda_driver
+from apex_channel.plan.variant_files import load_variants
+from apex_channel.plan.wheels import select
+from apex_channel.util.files import sha256
+from apex_channel.util.layout import Project
 from toy import CHECKOUT
 
 

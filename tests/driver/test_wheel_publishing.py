@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import hosts
-from apex_channel.publish.passed_wheels import record_path
-from apex_channel.wheels.index import write_index
+from apex_channel.channel.passed_wheels import record_path
+from apex_channel.testing.index import write_index
 from publishing import Built, InFolder, sha
 from toy import CPU, GPU
 from wheelhouse import RUN, Wheelhouse, listed, pip_lines, write_gh

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from apex_channel.layout import Project
+from apex_channel.util.layout import Project
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 DRIVER = [sys.executable, "-m", "apex_channel"]

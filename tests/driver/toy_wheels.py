@@ -6,7 +6,7 @@ Its libraries are a line of C each.
 import zipfile
 from html import escape
 
-from apex_channel.files import sha256
+from apex_channel.util.files import sha256
 from toy import CHECKOUT, Toy
 from wheelhouse import write_sources, write_wheel
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from posixpath import normpath
 from urllib.parse import unquote
 
-from apex_channel.layout import Project
-from apex_channel.wheels.sdist import build_sdist
+from apex_channel.build.sdist import build_sdist
+from apex_channel.util.layout import Project
 from loopback import HOST
 from publishing import Built, sha
 from toy import CHECKOUT, Toy

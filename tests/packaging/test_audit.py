@@ -15,8 +15,8 @@ from itertools import count
 import pytest
 from rattler.index import index_fs
 
-from apex_channel.audit import audit
-from apex_channel.environments import Solver, with_cuda_driver
+from apex_channel.build.audit import audit
+from apex_channel.net.solver import Solver, with_cuda_driver
 
 GLIBC = "__glibc >=2.17,<3.0.a0"
 RUNTIMES = [GLIBC, "libgcc >=14", "libstdcxx >=14"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from apex_channel.network import PUBLIC_URL
+from apex_channel.net.network import PUBLIC_URL
 from loopback import serve_folder, write_channel
 from toy import CHECKOUT, Toy
 

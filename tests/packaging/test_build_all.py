@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from apex_channel.files import sha256
+from apex_channel.util.files import sha256
 from toy import (
     CHECKOUT,
     CPU,

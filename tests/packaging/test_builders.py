@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import tomllib
 
-from apex_channel.builder import BUILDERS, Builder
-from apex_channel.builder.meta_yaml import LAUNCHER
-from apex_channel.builder.tools import VERSIONS
-from apex_channel.environments import Solver
-from apex_channel.layout import Project
-from apex_channel.variants import load_variants
+from apex_channel.build.builders import BUILDERS, Builder
+from apex_channel.build.meta_yaml import LAUNCHER
+from apex_channel.net.solver import Solver
+from apex_channel.net.tools import VERSIONS
+from apex_channel.plan.variant_files import load_variants
+from apex_channel.util.layout import Project
 from building import canonical, installed, published, real_project, toy_in_both_forms
 from loopback import serve_folder, write_channel
 from toy import CHECKOUT, CPU, GPU

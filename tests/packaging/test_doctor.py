@@ -9,15 +9,7 @@ import zipfile
 import pytest
 
 from apex_channel import __version__
-from patients import (
-    H100,
-    Patient,
-    command_for,
-    compile_library,
-    ids,
-    write,
-    write_torch,
-)
+from patients import H100, Patient, command_for, compile_library, ids, write, write_torch
 from releases import copy_channel, cpu_channel, package_cache
 from users import CLIENTS, User
 

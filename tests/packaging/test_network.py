@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex_channel.builder import BUILDERS
-from apex_channel.environments import Solver
-from apex_channel.errors import InputError
-from apex_channel.network import PUBLIC_URL, Network, redact
-from apex_channel.network.certificates import VARIABLES
-from apex_channel.network.mirror import Mirror
+from apex_channel.build.builders import BUILDERS
+from apex_channel.net.certificates import VARIABLES
+from apex_channel.net.mirror import Mirror, redact
+from apex_channel.net.network import PUBLIC_URL, Network
+from apex_channel.net.solver import Solver
+from apex_channel.util.errors import InputError
 from building import installed, published
 from loopback import PACKAGE, serve_folder, serve_proxy, write_certificates, write_channel
 from toy import CPU, DRIVER_ENVIRONMENT, Toy

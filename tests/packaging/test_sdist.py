@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from apex_channel.audit.elf import read_binary
-from apex_channel.layout import Project
-from apex_channel.wheels.sdist import write_sdist
+from apex_channel.build.audit.elf import read_binary
+from apex_channel.build.sdist import write_sdist
+from apex_channel.util.layout import Project
 from toy import CHECKOUT
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from apex_channel.publish.serve import ChannelServer
-from apex_channel.wheels.index import write_index
+from apex_channel.channel.serve import ChannelServer
+from apex_channel.testing.index import write_index
 from loopback import HOST, serve_folder
 from toy import CHECKOUT
 from wheelhouse import Venv, Wheelhouse, pip_lines, write_gh, write_wheel

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import toy_wheels
-from apex_channel.files import locked, sha256
-from apex_channel.versions import numbers
+from apex_channel.util.files import locked, sha256
+from apex_channel.util.versions import numbers
 from building import real_project
 from loopback import HOST, serve_folder
 from toy import DRIVER_ENVIRONMENT

@@ -1,0 +1,1 @@
+"""Makes, audits and stores the artifacts: conda packages and wheels."""

@@ -1,0 +1,63 @@
+"""Holds the files of a built package to its metadata and to its recipe's promises.
+
+Each check is a module named for the mistake that it finds. docs/audit.md describes them.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from apex_channel.build.audit import (
+    foreign_symbol,
+    leaked_symbol,
+    outside_path,
+    symbol_too_new,
+    undeclared_library,
+    unwanted_requirement,
+    wrong_gpu_code,
+)
+from apex_channel.build.audit.elf import Damaged, is_elf, read_binary
+from apex_channel.build.audit.package import Environment, Package
+from apex_channel.plan.promises import read_promises
+
+__all__ = ["audit", "check_promises"]
+
+CHECKS = (
+    wrong_gpu_code.check,
+    outside_path.check,
+    undeclared_library.check,
+    symbol_too_new.check,
+    leaked_symbol.check,
+    foreign_symbol.check,
+    unwanted_requirement.check,
+)
+
+
+def check_promises(promises: Mapping[str, object]) -> None:
+    """Raises InputError for a misspelt key or a wrong value."""
+    read_promises(promises)
+
+
+def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
+    """The faults of the package `name` installed in `prefix`, each with its cause and remedy."""
+    promised = read_promises(promises)
+    environment = Environment(prefix)
+    if name not in environment.names:
+        return [f"{name} is not installed in {prefix}. Install it before auditing it."]
+    files = [file for file in environment.files(name) if is_elf(environment.prefix / file)]
+
+    faults, binaries = [], []
+    wanted = {key: getattr(promised, key) is not None for key in ("exports", "gpu_code", "imports")}
+    for file in files:
+        try:
+            if binary := read_binary(environment.prefix, file, **wanted):
+                binaries.append(binary)
+        except Damaged as error:
+            faults.append(
+                f"{file} cannot be read as an ELF file: {error}. "
+                "Check the steps that write, strip or patch it, then build again."
+            )
+    # The checks would blame the package for lacking what an unreadable file holds.
+    if faults:
+        return faults
+    package = Package(environment, name, binaries, promised)
+    return [fault for check in CHECKS for fault in check(package)]

@@ -1,0 +1,116 @@
+"""Holds a wheel to the files of its conda packages, to manylinux, and to its recipes' promises."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from email import message_from_bytes
+from pathlib import Path
+
+from apex_channel.build.audit import leaked_symbol, manylinux, outside_path, wrong_gpu_code
+from apex_channel.build.audit.elf import Binary, Damaged, is_elf, read_binary
+from apex_channel.build.audit.package import Environment, Package
+from apex_channel.build.audit.undeclared_library import GLIBC as GLIBC_LIBRARY
+from apex_channel.build.pack import LIBRARIES
+from apex_channel.plan.promises import read_promises
+from apex_channel.plan.wheels import WheelPlan
+from apex_channel.util.files import sha256
+from apex_channel.util.versions import numbers
+
+KERNELS = f"{LIBRARIES}/libapex.so.1"
+HOST = (f"{LIBRARIES}/libapex-cpu.so.1", f"{LIBRARIES}/libapex-binding.so")
+# Where the folders of a conda package go.
+PLACES = {"site-packages/": "", "lib/": f"{LIBRARIES}/"}
+
+
+class _Unpacked(Environment):
+    def files(self, name: str) -> list[str]:
+        return []  # The checks look for links among them, and a zip file has none.
+
+
+def audit(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch: Path) -> list[str]:
+    """The faults, each with its cause and remedy. `packages` are the plan's, unpacked."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(scratch)
+        names = archive.namelist()
+    found = [name for name in names if is_elf(scratch / name)]
+    expected = dict.fromkeys(HOST, plan.host.promises)
+    if plan.kernels:
+        expected[KERNELS] = plan.kernels.promises
+    faults = [
+        f"{name} is missing, so the loader would not find it. Check what its recipe installs."
+        for name in expected
+        if name not in found
+    ]
+    faults += differences(scratch, names, packages)
+    for metadata in scratch.glob("*.dist-info/METADATA"):
+        faults += [
+            f"the wheel requires {one}, so pip could change an environment to meet it. Remove "
+            "it from python/pyproject.toml."
+            for one in message_from_bytes(metadata.read_bytes()).get_all("Requires-Dist", [])
+            if "extra ==" not in one
+        ]
+    for name in found:
+        rocm = plan.variant.rocm if name == KERNELS else None
+        provided = [f"libamdhip64.so.{numbers(rocm)[0]}"] if rocm else []
+        faults += check_library(scratch, name, expected.get(name, {}), provided)
+    return faults
+
+
+def differences(root: Path, names: Sequence[str], packages: Sequence[Path]) -> Iterator[str]:
+    """Between a wheel and what conda installs, going by the packages' own lists of files.
+
+    With none, the suite's pass in a variant is a pass of the wheel's code.
+    """
+    listed = {}
+    for package in packages:
+        for entry in json.loads((package / "info" / "paths.json").read_bytes())["paths"]:
+            for folder, place in PLACES.items():
+                if entry["_path"].startswith(folder):
+                    listed[place + entry["_path"].removeprefix(folder)] = entry
+    for name in sorted(filter(_is_code, {*names, *listed})):
+        if name not in names:
+            yield f"{name} is in a conda package only. Remove it in that package's recipe."
+        elif name not in listed or listed[name].get("sha256") != sha256(root / name):
+            yield f"{name} is not a file that its conda packages list. Run `clean`, and run again."
+        elif listed[name].get("prefix_placeholder"):
+            yield (
+                f"{name} holds the path of the build, which conda replaces and pip does not. "
+                "Keep $PREFIX out of it."
+            )
+
+
+def _is_code(name: str) -> bool:
+    """The rest says how apex was packaged, or is made by the installer."""
+    return not (".dist-info/" in name or name == "apex/build.json" or name.endswith(".pyc"))
+
+
+def check_library(
+    root: Path, name: str, stated: Mapping[str, object], provided: list[str]
+) -> Iterator[str]:
+    promises = read_promises(stated)
+    exports, gpu_code = promises.exports is not None, promises.gpu_code is not None
+    try:
+        binary = read_binary(root, name, exports=exports, gpu_code=gpu_code)
+    except Damaged as error:
+        yield f"{name} cannot be read as an ELF file: {error}. Run `clean`, then build again."
+        return
+    if binary:
+        package = Package(_Unpacked(root), name, [binary], promises)
+        for check in (wrong_gpu_code.check, outside_path.check, leaked_symbol.check):
+            yield from check(package)
+        yield from _beyond_manylinux(binary, provided)
+
+
+def _beyond_manylinux(binary: Binary, provided: list[str]) -> Iterator[str]:
+    for library in binary.needed:
+        if not (GLIBC_LIBRARY.fullmatch(library) or library in provided):
+            yield (
+                f"{binary.path} needs {library}, but a wheel may count only on glibc. "
+                "Link it statically, or not at all."
+            )
+    for release, version in manylinux.glibc_needs(binary):
+        if release > manylinux.NEWEST:
+            yield (
+                f"{binary.path} needs {version}, which is more than PyTorch's wheels do. Build "
+                f"with a sysroot (c_stdlib_version) of {manylinux.NEWEST} or older."
+            )

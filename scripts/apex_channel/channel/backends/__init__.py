@@ -1,0 +1,1 @@
+"""Where a channel lives: a folder, a bucket or a hosted server."""

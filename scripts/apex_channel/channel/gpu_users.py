@@ -1,0 +1,158 @@
+"""Works out what each kind of GPU user gets from a channel, so that no change takes their GPU.
+
+A solver takes the highest version before it looks at the toolkit. So one CPU build of a new release
+outranks every CUDA build of the release before.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from rattler import MatchSpec, PackageRecord
+
+from apex_channel.channel.packages import (
+    NOARCH,
+    Dependencies,
+    Records,
+    is_package,
+    name_parts,
+    rank,
+    spec_name,
+)
+from apex_channel.channel.variant import variant_of
+from apex_channel.util.errors import PublishError
+
+# As in cuda129_h1a2b3c4d_229. The last digit is the minor version.
+GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+)[0-9](?=[_-]|$)")
+CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
+
+
+@dataclass(frozen=True, order=True)
+class User:
+    package: str  # The name that they ask for.
+    family: str
+    driver: int  # The newest major version of CUDA that their driver and GPU run.
+    pytorch: tuple[str, ...] = ()  # The minor and the flavour that they keep, if any.
+
+    def __str__(self) -> str:
+        machine = f"a CUDA {self.driver} driver" if self.family == CUDA else "an AMD GPU"
+        beside = " beside PyTorch {} for {}".format(*self.pytorch) if self.pytorch else ""
+        return f"{self.package} on {machine}{beside}"
+
+    def runs(self, file: str) -> bool:
+        """Whether that build has code for their GPU."""
+        toolkit = GPU_TOOLKIT.match(name_parts(file)[2])
+        if not toolkit or toolkit[1] != self.family:
+            return False
+        return self.family != CUDA or int(toolkit[2]) <= self.driver
+
+    def meets(self, spec: str) -> bool:
+        """Whatever else a package needs from outside the channel is taken to be there."""
+        name = spec_name(spec)
+        if name == DRIVER:
+            return self.family == CUDA and _matches(spec, DRIVER, f"{self.driver}.99", "0")
+        if name == PYTORCH and self.pytorch:
+            return _matches(spec, PYTORCH, f"{self.pytorch[0]}.0", f"{self.pytorch[1]}_0")
+        return True
+
+
+@dataclass(frozen=True)
+class Move:
+    user: User
+    before: str
+    after: str | None
+    is_loss: bool
+
+    def __str__(self) -> str:
+        before, after = (f and "-".join(name_parts(f)) for f in (self.before, self.after))
+        text = f"{self.user} gets {after or 'nothing'} in place of {before}"
+        if self.is_loss:
+            return f"{text}, and loses the GPU"
+        if self.after and not self.user.runs(self.after):
+            return f"{text}, and must name its toolkit to use the GPU"
+        return text
+
+
+def moves(before: Records, after: Records) -> list[Move]:
+    """The users who have a build for their GPU in one index, and get another from the next."""
+    old, new = _Index(before), _Index(after)
+    found = []
+    for user in sorted(set(old.users())):
+        (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
+        if was and had_gpu and (was != now or not has_gpu):
+            found.append(Move(user, was, now, not has_gpu))
+    return found
+
+
+def require_no_loss(found: list[Move], channel: str, remedy: str) -> None:
+    if losses := [f"  {move}" for move in found if move.is_loss]:
+        head = f"that would take the GPU from users of {channel}, so nothing was changed:"
+        raise PublishError(
+            "\n".join([head, *losses, f"{remedy}, or accept the loss with --force."])
+        )
+
+
+def sending_order(variant: str) -> tuple[bool, int]:
+    """Lowest for the variants that the most GPUs can run."""
+    toolkit = GPU_TOOLKIT.match(variant)
+    return not toolkit, int(toolkit[2]) if toolkit else 0
+
+
+class _Index:
+    def __init__(self, records: Records) -> None:
+        self._records = {file: one for file, one in records.items() if is_package(file)}
+        self._graph = Dependencies(self._records)
+        self._by_name: dict[str, list[str]] = {}
+        for file in sorted(self._records, key=lambda f: (rank(records[f]), f), reverse=True):
+            self._by_name.setdefault(records[file]["name"], []).append(file)
+
+    def users(self) -> Iterator[User]:
+        """Those whom some GPU build is for. Nobody asks for another package's compiled library."""
+        required = {spec_name(spec) for file in self._records for spec in self._specs(file)}
+        for file in self._records:
+            name, _, build = name_parts(file)
+            is_library = name in required and not file.startswith(f"{NOARCH}/")
+            if is_library or not (toolkit := GPU_TOOLKIT.match(build)):
+                continue
+            family, driver = toolkit[1], int(toolkit[2]) if toolkit[1] == CUDA else 0
+            yield User(name, family, driver)
+            if (variant := variant_of(build)) and PYTORCH in map(spec_name, self._specs(file)):
+                yield User(name, family, driver, (variant.pytorch, variant.toolkit))
+
+    def solve(self, user: User) -> tuple[str | None, bool]:
+        """The build that they get, and whether its release serves their GPU.
+
+        The recipes rank a release's CUDA builds, and whoever needs another one names it.
+        """
+        fitting = filter(self._installer(user), self._by_name.get(user.package, ()))
+        if (best := next(fitting, None)) is None or user.runs(best):
+            return best, best is not None
+        version, number, _ = rank(self._records[best])
+        own = next(filter(user.runs, fitting), None)
+        if own is None or rank(self._records[own])[0] != version:
+            return best, False
+        if rank(self._records[own])[1] == number:  # The recipes do not rank these two.
+            return own, True
+        return best, bool(GPU_TOOLKIT.match(name_parts(best)[2]))
+
+    def _installer(self, user: User) -> Callable[[str], bool]:
+        known: dict[str, bool] = {}
+
+        def installs(file: str) -> bool:
+            if file not in known:
+                known[file] = True  # Ends a cycle of requirements.
+                known[file] = all(map(user.meets, self._specs(file))) and all(
+                    any(map(installs, choices)) for choices in self._graph.of(file)
+                )
+            return known[file]
+
+        return installs
+
+    def _specs(self, file: str) -> list[str]:
+        return self._records[file].get("depends") or []
+
+
+@cache
+def _matches(spec: str, name: str, version: str, build: str) -> bool:
+    return MatchSpec(spec).matches(PackageRecord(name, version, build, 0, NOARCH))

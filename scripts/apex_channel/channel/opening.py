@@ -1,0 +1,24 @@
+"""Chooses the code for a target's kind. botocore and httpx are slow to import, so they wait."""
+
+from collections.abc import Callable
+
+from apex_channel.channel.backends.folder import Folder
+from apex_channel.channel.backends.static import StaticChannel
+from apex_channel.channel.channels import Channel
+from apex_channel.channel.targets import S3, Target
+
+
+def open_channel(target: Target) -> Channel:
+    """Finds its credentials, and sends no request to it."""
+    if target.folder:
+        return StaticChannel(Folder(target.folder))
+    if target.kind == S3:
+        from apex_channel.channel.backends.s3 import Bucket
+
+        return StaticChannel(Bucket(target))
+    from apex_channel.channel.backends.anaconda import Anaconda
+    from apex_channel.channel.backends.hosted import Artifactory, Prefix, Quetz, Web
+
+    kinds: dict[str, Callable[[Target], Channel]]
+    kinds = {"anaconda": Anaconda, "prefix": Prefix, "quetz": Quetz, "artifactory": Artifactory}
+    return kinds.get(target.kind, Web)(target)

@@ -1,0 +1,98 @@
+"""Finds the tested variants in an output folder, and holds their files to their records."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from apex_channel.channel.catalog import (
+    FORMAT,
+    Entry,
+    is_entry,
+    load_document,
+    make_entry,
+    make_trial,
+    timestamp,
+)
+from apex_channel.channel.packages import name_parts
+from apex_channel.channel.upload import Offer
+from apex_channel.util.errors import InputError, PublishError
+from apex_channel.util.files import display, replacing, sha256
+from apex_channel.util.junit import Tally
+from apex_channel.util.layout import Output
+
+PASSED = ("published", "publish failed")  # Of the results in a report.
+
+
+def record_path(output: Output, variant: str) -> Path:
+    return output.passes / "variants" / f"{variant}.json"
+
+
+def write_record(output: Output, entry: Entry) -> None:
+    with replacing(record_path(output, entry["id"])) as file:
+        file.write(json.dumps({"format": FORMAT, **entry}, indent=2).encode() + b"\n")
+
+
+def tested_entries(output: Output) -> list[Entry]:
+    """Each variant whose latest run there passed."""
+    entries = {entry["id"]: entry for entry in _reported(output)}
+    for path in sorted(record_path(output, "").parent.glob("[!.]*.json")):
+        content: Any = load_document(path.read_bytes(), display(path), "Update apex-channel.")
+        content.pop("format", None)
+        if not is_entry(content) or not all(trial["passed"] for trial in content["trials"]):
+            raise InputError(f"{display(path)} is damaged. Run build-all there again.")
+        entries[content["id"]] = content
+    return list(entries.values())
+
+
+def offer(output: Output, entry: Entry) -> Offer:
+    """Raises unless every package has the bytes that were tested."""
+    paths = {file: _locate(output, file, sha) for file, sha in entry["packages"].items()}
+    # The store's folders are named by digest, which covers all inputs of a build.
+    by_inputs = {f for f, path in paths.items() if path.parts[-3] in name_parts(f)[2]}
+    return Offer(
+        entry,
+        display(output.root),
+        lambda file, path: bool(shutil.copyfile(paths[file], path)),
+        frozenset(by_inputs),
+    )
+
+
+def _locate(output: Output, file: str, sha: str) -> Path:
+    """In the store, or after `clean` in the output folder's own channel."""
+    copies = sorted(output.packages.glob(f"*/{file}")) or list(output.channel.glob(file))
+    if not copies:
+        raise PublishError(
+            f"{display(output.packages)} lacks {file}, which was tested. Copy packages/ along "
+            "with passed/, or run build-all there again."
+        )
+    for path in copies:
+        if sha256(path) == sha:
+            return path
+    raise PublishError(
+        f"{display(copies[0])} is not the file that was tested: it is truncated or altered, and "
+        "nothing was published. Copy it again, or delete it and run build-all."
+    )
+
+
+def _reported(output: Output) -> Iterator[Entry]:
+    """Drivers that wrote no records of variants left only the report of their last run."""
+    if record_path(output, "").parent.is_dir() or not output.report.is_file():
+        return
+    date = timestamp(output.report.stat().st_mtime)
+    try:
+        for one in json.loads(output.report.read_bytes())["variants"]:
+            if one["result"] not in PASSED:
+                continue
+            trials = []
+            for check in one["checks"]:
+                tally = Tally(Counter(check["tests"]), Counter(check["gpu_tests"]))
+                trials.append(make_trial("build-all", check["python"], None, date, tally, True))
+            hashes = {package["file"]: package["sha256"] for package in one["packages"]}
+            if not is_entry(entry := make_entry(one["id"], hashes, trials)):
+                raise ValueError
+            yield entry
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{display(output.report)} is damaged. Run build-all again.") from None

@@ -1,0 +1,219 @@
+"""Package files, their index records, and which of them need which."""
+
+import asyncio
+import json
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rattler import MatchSpec, PackageRecord, Platform, Version
+from rattler.index import index_fs
+
+from apex_channel.channel.variant import variant_of
+from apex_channel.channel.wheels import is_wheel_file
+from apex_channel.util.errors import PublishError
+
+INDEX = "repodata.json"
+NOARCH = "noarch"
+# noarch packages depend on compiled ones, so they come last.
+SUBDIRS = (*dict.fromkeys([str(Platform.current()), "linux-64"]), NOARCH)
+SECTIONS = {".conda": "packages.conda", ".tar.bz2": "packages"}
+FILE = re.compile(r"([\w-]+)/(\w[\w.+-]*)-([\w.+!]+)-([\w.+]+)(\.conda|\.tar\.bz2)", re.ASCII)
+
+Record = dict[str, Any]
+Records = dict[str, Record]  # By the package's path within a channel, which is called its file.
+Hashes = dict[str, str]  # SHA-256, likewise.
+
+
+@dataclass(frozen=True)
+class Package:
+    file: str
+    path: Path
+    record: Record
+
+    @property
+    def sha256(self) -> str:
+        return self.record["sha256"]
+
+
+def is_package(file: object) -> bool:
+    """Whether it is safe to use as a path and in a URL."""
+    return isinstance(file, str) and bool(FILE.fullmatch(file)) and file.split("/")[0] in SUBDIRS
+
+
+def name_parts(file: str) -> tuple[str, str, str]:
+    """The name, the version and the build string."""
+    found = FILE.fullmatch(file)
+    assert found, file
+    return found[2], found[3], found[4]
+
+
+def rank(record: Record) -> tuple[Version, int, int]:
+    """Higher for the build that a solver prefers."""
+    return Version(record["version"]), record.get("build_number", 0), record.get("timestamp") or 0
+
+
+def overwrite_error(file: str, channel: str) -> PublishError:
+    remedy = (
+        "Raise the recipe's build number, or choose another --to. If its sources are unchanged, "
+        "run build-all with this --to in an empty output folder: that reuses what is published."
+    )
+    if is_wheel_file(file):
+        remedy = "Raise apex's version, or leave it out: --only '*-pytorch*' takes no wheel."
+    return PublishError(
+        f"{channel}/{file} is already published with other contents, and is never overwritten. "
+        + remedy
+    )
+
+
+def untested_error(file: str, origin: str) -> PublishError:
+    return PublishError(
+        f"{file} in {origin} is not the file that was tested: it is missing, truncated or "
+        "altered, and nothing was published. Restore it, then run again."
+    )
+
+
+def parse_index(data: bytes) -> dict[str, Any] | None:
+    """None if it is damaged."""
+    try:
+        content = json.loads(data)
+        records = records_of(content, NOARCH).values()
+        is_sound = all(one.keys() >= {"name", "version", "build"} for one in records)
+    except (ValueError, TypeError, AttributeError):
+        return None
+    return content if is_sound else None
+
+
+def records_of(index: Mapping[str, Any], subdir: str) -> Records:
+    sections = (index.get(section) or {} for section in SECTIONS.values())
+    return {f"{subdir}/{name}": record for one in sections for name, record in one.items()}
+
+
+def read_records(folder: Path, place: str) -> Records:
+    """Has py-rattler index a scratch folder. `place` is where its packages came from."""
+    try:
+        asyncio.run(index_fs(folder, write_zst=False, write_shards=False))
+    except Exception as error:  # py-rattler exports no type for the indexer's errors.
+        torn = [file.name for file in folder.glob("*/*.conda") if not zipfile.is_zipfile(file)]
+        raise PublishError(
+            f"cannot index {place}: {error}\n"
+            f"Move {', '.join(torn) or 'any damaged package'} out of it, then run again."
+        ) from error
+    records: Records = {}
+    for index in folder.glob(f"*/{INDEX}"):
+        records |= records_of(json.loads(index.read_bytes()), index.parent.name)
+    return records
+
+
+class Dependencies:
+    """Matches requirements against a channel's own packages."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        for file, record in records.items():
+            self._by_name[record["name"]].append(file)
+        self._parsed: dict[str, PackageRecord] = {}
+        self._matches: dict[str, list[str]] = {}
+
+    def of(self, file: str) -> Iterator[list[str]]:
+        """For each requirement that some of these packages meet, those that do, the best first."""
+        for spec in self._records[file].get("depends") or ():
+            if spec not in self._matches:
+                self._matches[spec] = self._match(spec)
+            if self._matches[spec]:
+                yield self._matches[spec]
+
+    def roots(self) -> list[str]:
+        """The packages of the names that no other requires, and each variant's own.
+
+        The package of a variant in one release may have a name that a later release requires.
+        """
+        specs = (spec for one in self._records.values() for spec in one.get("depends") or ())
+        names = set(map(spec_name, specs))
+        required = {one for file in self._records for choices in self.of(file) for one in choices}
+        return [
+            file
+            for file, one in self._records.items()
+            if one["name"] not in names or (variant_of(one["build"]) and file not in required)
+        ]
+
+    def add_ons(self) -> dict[str, list[str]]:
+        """The optional packages, the best last, each with the variants' packages that it fits.
+
+        An add-on names no variant and nothing requires it, but its constraints admit those, or
+        a package that they require.
+        """
+        found = {}
+        variants = (file for file, one in self._records.items() if variant_of(one["build"]))
+        closures = {file: set(self.closure(file)) for file in variants}
+        for file in sorted(self.roots(), key=lambda file: rank(self._records[file])):
+            specs = () if file in closures else self._records[file].get("constrains") or ()
+            admitted = {one for spec in specs for one in self._match(spec)}
+            if fits := [one for one, closure in closures.items() if admitted & closure]:
+                found[file] = fits
+        return found
+
+    def closure(self, file: str) -> list[str]:
+        """The package, after the best match for each requirement of it and of those.
+
+        A match comes with its alternatives, whose names differ only in the build number.
+        """
+        seen: set[str] = set()
+
+        def visit(one: str) -> Iterator[str]:
+            if one not in seen:
+                seen.add(one)
+                for choices in self.of(one):
+                    for choice in reversed(choices):
+                        if _less_number(choice) == _less_number(choices[0]):
+                            yield from visit(choice)
+                yield one
+
+        return list(visit(file))
+
+    def stranded(self, gone: set[str]) -> set[str]:
+        """The packages that cannot be installed without those that are gone."""
+        lost = set(gone)
+        while more := {
+            file
+            for file in self._records.keys() - lost
+            if lost and any(lost.issuperset(choices) for choices in self.of(file))
+        }:
+            lost |= more
+        return lost - gone
+
+    def _match(self, spec: str) -> list[str]:
+        files = self._by_name.get(spec_name(spec))
+        if not files:
+            return []
+        matches = MatchSpec(spec).matches
+        found = [file for file in files if matches(self._record(file))]
+        return sorted(found, key=lambda file: rank(self._records[file]), reverse=True)
+
+    def _record(self, file: str) -> PackageRecord:
+        if file not in self._parsed:
+            one, subdir = self._records[file], file.split("/")[0]
+            fields = one["name"], one["version"], one["build"], one.get("build_number", 0)
+            self._parsed[file] = PackageRecord(*fields, subdir)
+        return self._parsed[file]
+
+
+def best_add_ons(files: Collection[str], add_ons: Mapping[str, list[str]]) -> list[str]:
+    """Of each name, the best add-on that fits one of these packages."""
+    fitting = (one for one, fits in add_ons.items() if any(file in fits for file in files))
+    return list({name_parts(one)[0]: one for one in fitting}.values())
+
+
+def _less_number(file: str) -> str:
+    """Only a name that holds a digest tells an alternative from an earlier build."""
+    return re.sub(r"(h[0-9a-f]{8})_[0-9]+(?=\.conda$)", r"\1", file)
+
+
+def spec_name(spec: str) -> str:
+    """Parsing each spec in full would take most of the time on a large channel."""
+    return re.split(r"[^\w.+-]", spec.rpartition("::")[2], maxsplit=1)[0].lower()

@@ -1,0 +1,260 @@
+"""A channel's index.html. It is one file, and asks no other host for anything."""
+
+import base64
+import hashlib
+import html
+import shlex
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+
+from apex_channel.channel.catalog import YANKED, Catalog, Entry, Trial, latest, top
+from apex_channel.channel.packages import Records, name_parts, rank
+from apex_channel.channel.wheels import (
+    Wheel,
+    Wheels,
+    current_wheels,
+    folder_of,
+    toolkit_of,
+    version_of,
+)
+from apex_channel.net.network import UPSTREAM_CHANNEL
+from apex_channel.util.junit import OUTCOMES
+from apex_channel.util.layout import CHANNEL_NAME
+from apex_channel.util.versions import numbers
+
+PAGE = "index.html"
+PAIR, ROCM_PAIR = "apex-pytorch", "apex-rocm-pytorch"
+MARK = '<meta name="generator" content="apex-channel">'
+
+
+class Html(str):
+    """Markup. Any other text is escaped wherever it is put."""
+
+
+def tag(name: str, *children: str, **attributes: str) -> Html:
+    pairs = "".join(f' {key.rstrip("_")}="{html.escape(one)}"' for key, one in attributes.items())
+    inner = "".join(one if isinstance(one, Html) else html.escape(one) for one in children)
+    return Html(f"<{name}{pairs}>{inner}</{name}>")
+
+
+def may_replace(data: bytes | None) -> bool:
+    """A page that the channel's owner has put there stays."""
+    return data is None or MARK.encode() in data
+
+
+def render(catalog: Catalog, index: Records, urls: Sequence[str], wheels: Wheels) -> bytes:
+    live = catalog.live(index)
+    current = sorted(latest(live, index), key=lambda entry: _order(entry["id"]))
+    body = [tag("h1", CHANNEL_NAME)]
+    if current:
+        body += _install(current, index, wheels, urls) + _grid(current) + _pip(wheels, urls[0])
+        body += [tag("h2", "What was tested"), *(_variant(one, urls[0]) for one in current)]
+    else:
+        body += [tag("p", "No variant is published here."), *_pip(wheels, urls[0])]
+    body += _others(index.keys() - {file for entry in current for file in entry["packages"]})
+    body += _yanks(catalog, wheels)
+    style, script = (
+        files(__package__).joinpath(f"page.{one}").read_text("utf-8") for one in ("css", "js")
+    )
+    policy = (
+        f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
+    )
+    head = [
+        '<meta charset="utf-8">',
+        MARK,
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        '<link rel="icon" href="data:,">',
+        tag("title", CHANNEL_NAME),
+        tag("style", Html(style)),
+    ]
+    lines = ["<!doctype html>", '<html lang="en">', *head, "<main>", *body, "</main>"]
+    return "\n".join([*lines, tag("script", Html(script)), "</html>\n"]).encode(errors="replace")
+
+
+def _install(
+    entries: Sequence[Entry], index: Records, wheels: Wheels, urls: Sequence[str]
+) -> list[Html]:
+    lines = _lines_of_apex(entries, index, wheels, urls[0]) or _lines_of_any(entries, urls[0])
+    parts = [part for who, line in lines for part in (tag("p", who), line)]
+    for url in urls[1:]:
+        parts.append(tag("p", "If the bucket is private, the channel is ", tag("code", url), "."))
+    return parts
+
+
+def _lines_of_apex(
+    entries: Sequence[Entry], index: Records, wheels: Wheels, url: str
+) -> list[tuple[str, Html]]:
+    """For each kind of user whom the channel can serve, who that is and their one line."""
+    names = [name_parts(top(entry))[0] for entry in entries]
+    pairs = [entry for entry, name in zip(entries, names, strict=True) if name == PAIR]
+    pairs.sort(key=lambda entry: rank(index[top(entry)]), reverse=True)
+    toolkits = [entry["id"].partition("-")[0] for entry in pairs]
+    files = {toolkit_of(file): file for file in current_wheels(wheels)}
+    lines = []
+    if pairs:
+        who = "You have PyTorch in a conda environment. It stays as it is, whatever installed it."
+        lines.append((who, _command("conda install -c ", url, " apex")))
+        who = "You want a new environment, with a PyTorch that apex was tested beside."
+        rest = f" -c {UPSTREAM_CHANNEL} {PAIR}"
+        lines.append((who, _command("conda create -n apex -c ", url, rest)))
+    if ROCM_PAIR in names:
+        who = "You have an AMD GPU, and a PyTorch for ROCm in a conda environment."
+        lines.append((who, _command("conda install -c ", url, " apex-rocm")))
+    if file := next((files[toolkit] for toolkit in toolkits if toolkit in files), None):
+        lines.append(("You have PyTorch from pip, and no conda.", _pip_line(file, url)))
+    if "cpu" in toolkits:
+        who = "You want no GPU code."
+        lines.append((who, _command("conda install -c ", url, ' "apex=*=cpu*"')))
+    if pairs:
+        lines.append(("You have PyTorch in a pixi workspace.", _pixi_line("apex", url)))
+    return lines
+
+
+def _lines_of_any(entries: Sequence[Entry], url: str) -> list[tuple[str, Html]]:
+    """For a package that is built for each PyTorch, as an extension is."""
+    name = shlex.quote(name_parts(top(entries[0]))[0])
+    who = "The solver picks the build that fits your PyTorch and your driver. With conda:"
+    conda = _command("conda install -c ", url, f" -c {UPSTREAM_CHANNEL} {name}")
+    return [(who, conda), ("With pixi:", _pixi_line(name, url))]
+
+
+def _pixi_line(name: str, url: str) -> Html:
+    return _command("pixi workspace channel add ", url, f" && pixi add {name}")
+
+
+def _pip_line(file: str, url: str) -> Html:
+    rest = f'/{folder_of(file)} "apex=={version_of(file)}"'
+    return _command("pip install --no-deps --index-url ", url, rest)
+
+
+def _pip(wheels: Wheels, url: str) -> list[Html]:
+    parts = []
+    for file, wheel in current_wheels(wheels).items():
+        if toolkit := toolkit_of(file):
+            parts += [tag("h3", toolkit), _pip_line(file, url), tag("p", _wheel_tests(wheel))]
+        else:
+            parts.append(tag("h3", "From source"))
+            parts.append(_command("pip install --no-deps --no-cache-dir ", url, f"/{file}"))
+    advice = "Install PyTorch first. Keep each line whole: the apex on PyPI is unrelated."
+    return [tag("h2", "With pip"), tag("p", advice), *parts] if parts else []
+
+
+def _wheel_tests(wheel: Wheel) -> str:
+    """build-all runs the suite on the conda packages, and only a short check on their wheel."""
+    sentences = []
+    for is_short, words in ((False, "Tested with"), (True, "Passed a short check with")):
+        runs = (run for run in wheel["tests"] if (run.get("by") == "build-all") == is_short)
+        if torches := sorted({str(run.get("torch")) for run in runs}, key=numbers):
+            sentences.append(f"{words} PyTorch {', '.join(torches)}.")
+    return " ".join(sentences)
+
+
+def _command(before: str, url: str, after: str) -> Html:
+    line = tag("code", before, tag("span", shlex.quote(url), class_="url"), after)
+    return tag("div", line, tag("button", "Copy", type="button", hidden=""), class_="command")
+
+
+def _grid(entries: Sequence[Entry]) -> list[Html]:
+    cells: dict[tuple[str, str], list[Html]] = {}
+    for entry in entries:
+        toolkit, _, minor = entry["id"].partition("-pytorch")
+        if minor:
+            kind, words = _status(entry)
+            label = tag("b", name_parts(top(entry))[1]), tag("small", words)
+            link = tag("a", *label, href=f"#{_anchor(entry)}", class_=kind)
+            cells.setdefault((toolkit, minor), []).append(link)
+    toolkits = list(dict.fromkeys(toolkit for toolkit, _ in cells))
+    rows = [
+        [minor, *(Html("".join(cells.get((toolkit, minor), ["·"]))) for toolkit in toolkits)]
+        for minor in sorted({minor for _, minor in cells}, key=numbers, reverse=True)
+    ]
+    return [tag("h2", "Variants"), _table(["PyTorch", *toolkits], rows, "grid")] if rows else []
+
+
+def _status(entry: Entry) -> tuple[str, str]:
+    trials = entry["trials"]
+    if not all(trial["passed"] for trial in trials):
+        return "failed", "tests failed"
+    if gpus := sorted({_gpu(trial) for trial in trials if trial["gpu_tests"]["passed"]}):
+        return "tested", f"tested on {', '.join(gpus)}"
+    if not trials:
+        return "unknown", "no record of tests"
+    return ("tested", "tested") if _is_cpu(entry["id"]) else ("partly", "not run on a GPU")
+
+
+def _variant(entry: Entry, url: str) -> Html:
+    name, version, build = name_parts(top(entry))
+    spec = shlex.quote(f"{name}=={version}={build}")
+    parts = [
+        tag("h3", entry["id"]),
+        _command("conda install -c ", url, f" -c {UPSTREAM_CHANNEL} {spec}"),
+    ]
+    rows = [
+        [
+            trial["by"],
+            tag("span", "passed") if trial["passed"] else tag("b", "failed", class_="failed"),
+            trial["python"] or "-",
+            _gpu(trial),
+            _counts(trial["tests"]),
+            _counts(trial["gpu_tests"]),
+            (trial["date"] or "-").partition("T")[0],
+        ]
+        for trial in entry["trials"]
+    ]
+    headers = ["By", "Result", "Python", "GPU", "Tests", "Of those, GPU tests", "Date"]
+    parts.append(_table(headers, rows) if rows else tag("p", "There is no record of its tests."))
+    for file in entry["tested_with"]:
+        parts.append(
+            tag("p", f"build-all tested it with another build of {file}, of the same inputs.")
+        )
+    return tag("section", *parts, _files(entry["packages"]), id=_anchor(entry))
+
+
+def _others(names: set[str]) -> list[Html]:
+    summary = tag("summary", f"Earlier builds and other packages: {len(names)}")
+    return [tag("details", summary, _files(sorted(names)))] if names else []
+
+
+def _yanks(catalog: Catalog, wheels: Wheels) -> list[Html]:
+    rows = []
+    for file, state in sorted(catalog.hidden().items()):
+        yank = catalog.yanks[file]
+        reason = yank["reason"] if state == YANKED else "It needs a yanked package."
+        rows.append([file, yank["date"].partition("T")[0], reason])
+    rows += [[f, "-", one["yanked"]] for f, one in wheels.items() if one["yanked"] is not None]
+    return [tag("h2", "Yanked"), _table(["Package", "Date", "Reason"], rows)] if rows else []
+
+
+def _files(names: Iterable[str]) -> Html:
+    return tag("ul", *(tag("li", name) for name in names), class_="files")
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], kind: str = "plain") -> Html:
+    head = tag("tr", *(tag("th", header, scope="col") for header in headers))
+    lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", head, *lines, class_=kind), class_="scroll")
+
+
+def _gpu(trial: Trial) -> str:
+    return trial["gpu"] or ("an unnamed GPU" if trial["gpu_tests"]["passed"] else "none")
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name]) or "-"
+
+
+def _is_cpu(variant: str) -> bool:
+    return variant.startswith("cpu-")
+
+
+def _order(variant: str) -> tuple[object, ...]:
+    return "-pytorch" not in variant, not _is_cpu(variant), variant[:4], numbers(variant), variant
+
+
+def _anchor(entry: Entry) -> str:
+    return "-".join(name_parts(top(entry)))
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,52 @@
+"""Adds the results of later tests to a channel's catalog and page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from apex_channel.channel.backends.static import StaticChannel
+from apex_channel.channel.catalog import Catalog, make_entry, make_trial, timestamp, top
+from apex_channel.channel.opening import open_channel
+from apex_channel.channel.packages import Dependencies, Hashes
+from apex_channel.channel.targets import Target
+from apex_channel.util.errors import InputError, PublishError
+from apex_channel.util.junit import Tally
+
+
+@dataclass(frozen=True)
+class Verification:
+    variant: str  # Its id.
+    file: str  # The path within the channel of the package that was asked for.
+    python: str | None
+    gpu: str | None  # The name of the GPU that the tests had.
+    tests: Tally
+    passed: bool
+    date: str = field(default_factory=timestamp)
+
+
+def recording_channel(target: Target) -> StaticChannel:
+    """Raises if results cannot be added there, so it is worth calling before the tests."""
+    channel = open_channel(target)
+    if not isinstance(channel, StaticChannel):
+        raise InputError(f"{target.name} keeps no results: only a folder or an S3 channel does.")
+    channel.check()
+    return channel
+
+
+def add_results(target: Target, results: Sequence[Verification]) -> None:
+    channel = recording_channel(target)
+
+    def packages(file: str, catalog: Catalog) -> Hashes:
+        records = catalog.yanked_records() | channel.index()
+        if file not in records:
+            raise PublishError(f"{target.name} no longer has {file}, so no result was added.")
+        known = [one["packages"] for one in catalog.live(records) if top(one) == file]
+        closure = Dependencies(records).closure(file)
+        return known[-1] if known else {one: records[one]["sha256"] for one in closure}
+
+    def add(catalog: Catalog) -> None:
+        for one in results:
+            trial = make_trial("verify", one.python, one.gpu, one.date, one.tests, one.passed)
+            catalog.add(make_entry(one.variant, packages(one.file, catalog), [trial]))
+
+    if results:
+        channel.amend(add)

@@ -1,0 +1,68 @@
+"""A variant is one toolkit beside one PyTorch minor. A build string names it."""
+
+import fnmatch
+import json
+import re
+from dataclasses import dataclass
+
+from apex_channel.util.versions import Version, dotted, numbers
+
+CUDA, ROCM = "cuda_compiler_version", "rocm_version"
+# As in cuda129_pytorch210_h1a2b3c4d_229, or in cpu_2.10_0.
+VARIANT_IN_BUILD = re.compile(r"([a-z][a-z0-9]*)_(?:pytorch([1-9])\.?|([1-9])\.)([0-9]+)(?:_|$)")
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: dict[str, str]
+
+    @property
+    def toolkit(self) -> str:
+        return self.values["toolkit"]
+
+    @property
+    def pytorch(self) -> str:
+        return self.values["pytorch"]
+
+    @property
+    def cuda(self) -> str | None:
+        return self.values.get("cuda_compiler_version")
+
+    @property
+    def rocm(self) -> str | None:
+        return self.values.get("rocm_version")
+
+    @property
+    def id(self) -> str:
+        return f"{self.toolkit}-pytorch{self.pytorch}"
+
+    @property
+    def rank(self) -> tuple[Version, ...]:
+        """Higher for a newer CUDA compiler, then toolkit, then PyTorch."""
+        return numbers(self.cuda or "0"), numbers(self.toolkit), numbers(self.pytorch)
+
+    def matches(self, glob: str) -> bool:
+        """Whether `--only GLOB` names it, by its id or by its toolkit."""
+        return bool(fnmatch.filter([self.id, self.toolkit], glob))
+
+    def config(self) -> str:
+        """A variant config that holds this variant alone, in the form that every builder reads."""
+        return "".join(f"{key}:\n  - {json.dumps(value)}\n" for key, value in self.values.items())
+
+
+def variant_of(build: str) -> Variant | None:
+    """The variant that a build string names, with no keys but those that its id implies."""
+    if not (match := VARIANT_IN_BUILD.match(build)):
+        return None
+    values = {"toolkit": match[1], "pytorch": f"{match[2] or match[3]}.{match[4]}"}
+    if named := named_version(match[1]):
+        values[named[0]] = dotted(named[1])
+    return Variant(values)
+
+
+def named_version(toolkit: str) -> tuple[str, Version] | None:
+    """The variant key for the version in a toolkit's name, and that version."""
+    named = re.match(r"(cuda|rocm)([0-9]+)([0-9])(?![0-9])", toolkit)
+    if not named:
+        return None
+    return {"cuda": CUDA, "rocm": ROCM}[named[1]], (int(named[2]), int(named[3]))

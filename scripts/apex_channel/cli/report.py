@@ -1,0 +1,160 @@
+"""Presents a plan and the outcome of a run, as tables and as JSON.
+
+Other programs read the JSON, so a field may be added but never renamed or removed.
+"""
+
+import json
+from pathlib import Path
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from apex_channel.channel.variant import Variant
+from apex_channel.plan.planner import VariantPlan
+from apex_channel.testing.outcome import Check, Outcome, Result
+from apex_channel.util.files import replacing
+from apex_channel.util.junit import OUTCOMES, Tally, counts_text
+from apex_channel.util.progress import duration
+
+REPORT_FORMAT = 1
+STYLES: dict[Result | None, str] = {
+    Result.PUBLISHED: "green",
+    Result.AUDITED: "yellow",
+    Result.UNAVAILABLE: "yellow",
+}
+
+
+def plan_table(plans: list[VariantPlan]) -> Table:
+    """A build is listed with the first variant that makes it."""
+    table = make_table("Variant", "Available", "Python", "Builds")
+    listed: set[str] = set()
+    for plan in plans:
+        state = "yes" if plan.available else f"no: {plan.obstacle}"
+        if plan.is_toolkit_only:
+            state = "no pair; built and audited, not published"
+        builds = [b.id for b in plan.builds if plan.available and b.id not in listed]
+        listed.update(builds)
+        table.add_row(_name(plan), state, ", ".join(plan.pythons) or "-", "\n".join(builds) or "-")
+    return table
+
+
+def plan_json(plans: list[VariantPlan]) -> str:
+    alone = {plan.id: _files(plan) for plan in plans if plan.is_toolkit_only}
+    entries = [
+        {
+            "id": plan.variant.id,
+            "toolkit": plan.variant.toolkit,
+            "pytorch": plan.variant.pytorch,
+            "available": plan.available,
+            "reason": plan.obstacle,
+            "builds": _files(plan),
+            "pythons": plan.pythons,
+            "toolkit_builds": alone.get(plan.variant.toolkit, []),
+        }
+        for plan in plans
+        if not plan.is_toolkit_only
+    ]
+    return json.dumps(entries, indent=2)
+
+
+def matrices_text(matrices: dict[str, object], as_json: bool) -> str:
+    if as_json:
+        return json.dumps(matrices, indent=2)
+    return "\n".join(f"{name}={json.dumps(matrix)}" for name, matrix in matrices.items())
+
+
+def uncovered_note(ids: list[str]) -> str:
+    return (
+        f"The channel has PyTorch builds that no variant covers: {', '.join(ids)}\n"
+        'To test beside one, add its minor to "pytorch" in the variant file of its toolkit.'
+    )
+
+
+def outcome_table(outcomes: list[Outcome]) -> Table:
+    """A row for each variant and Python."""
+    table = make_table("Variant", "Python", "Result", "Time", "Tests", "GPU tests")
+    for outcome in outcomes:
+        for number, check in enumerate(outcome.checks or [Check(None)]):
+            result = check.failure or outcome.result
+            assert result is not None
+            text = result.value
+            if not check.failure and result in (Result.AUDIT_FAILED, Result.TEST_FAILED):
+                text = "passed, not published"  # It failed with another Python.
+            seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
+            table.add_row(
+                _name(outcome.plan),
+                check.python or "-",
+                Text(text, STYLES.get(result, "red")),
+                "reused" if check.is_reused else duration(seconds),
+                counts_text(check.tests.all) or "-",
+                gpu_status(outcome.plan.variant, outcome.result, check.tests),
+            )
+    return table
+
+
+def write_report(outcomes: list[Outcome], path: Path) -> None:
+    report = {
+        "format": REPORT_FORMAT,
+        "variants": [_entry(one) for one in outcomes if not one.plan.is_toolkit_only],
+        "toolkits": [_entry(one) for one in outcomes if one.plan.is_toolkit_only],
+    }
+    with replacing(path) as file:
+        file.write(json.dumps(report, indent=2).encode() + b"\n")
+
+
+def _entry(outcome: Outcome) -> dict[str, object]:
+    return {
+        "id": outcome.plan.id,
+        "result": _result(outcome),
+        "reason": outcome.plan.obstacle,
+        "seconds": round(outcome.seconds, 1),
+        **tallies(outcome.tests),
+        "gpu_status": gpu_status(outcome.plan.variant, outcome.result, outcome.tests),
+        "packages": [{"file": file, "sha256": sha} for file, sha in outcome.hashes.items()],
+        "pythons": outcome.plan.pythons,
+        "checks": [
+            {
+                "python": check.python,
+                "result": check.failure.value if check.failure else "passed",
+                "reused": check.is_reused,
+                "seconds": round(check.seconds, 1),
+                **tallies(check.tests),
+            }
+            for check in outcome.checks
+            if outcome.result != Result.BUILD_FAILED
+        ],
+    }
+
+
+def tallies(tally: Tally) -> dict[str, dict[str, int]]:
+    return {
+        "tests": {name: tally.all[name] for name in OUTCOMES},
+        "gpu_tests": {name: tally.gpu[name] for name in OUTCOMES},
+    }
+
+
+def gpu_status(variant: Variant, result: Result | None, tests: Tally) -> str:
+    if tests.ran_on_gpu:
+        return counts_text(tests.gpu)
+    is_compiled = result not in (Result.UNAVAILABLE, Result.BUILD_FAILED)
+    return "compiled, not run" if variant.rocm and is_compiled else "not run"
+
+
+def _name(plan: VariantPlan) -> str:
+    names = ", ".join(build.name for build in plan.builds)
+    return f"{plan.id} ({names})" if plan.is_toolkit_only else plan.id
+
+
+def _files(plan: VariantPlan) -> list[dict[str, str]]:
+    return [{"name": build.name, "file": build.file} for build in plan.builds]
+
+
+def make_table(*headers: str) -> Table:
+    columns = (Column(header, overflow="fold") for header in headers)
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _result(outcome: Outcome) -> str:
+    assert outcome.result is not None
+    return outcome.result.value

@@ -1,0 +1,83 @@
+"""Copies what variants/ says into the install page and into the doctor's list of toolkits."""
+
+import json
+import re
+from pathlib import Path
+
+from apex_channel.channel.variant import Variant
+from apex_channel.plan.variant_files import load_variants
+from apex_channel.util.errors import DriverError, InputError
+from apex_channel.util.layout import Project, find_project
+from apex_channel.util.versions import numbers
+
+PAGE, CATALOG = "docs/install.md", "python/apex/doctor/toolkits.json"
+START, END = "<!-- `pixi run variant-table` writes this table. -->\n", "<!-- End of the table. -->"
+# The first compute capability of each generation.
+GENERATIONS = {
+    50: "Maxwell",
+    60: "Pascal",
+    70: "Volta",
+    75: "Turing",
+    80: "Ampere",
+    90: "Hopper",
+    100: "Blackwell",
+}
+# The first driver for each major version of CUDA.
+DRIVERS = {12: 525, 13: 580}
+
+
+def generate(project: Project) -> dict[Path, str]:
+    """The text that each of the two files should have."""
+    # Neither file names a PyTorch, so a new release of it changes its variant file alone.
+    toolkits = {variant.toolkit: variant for variant in load_variants(project)}.values()
+    page = project.root / PAGE
+    before, start, rest = page.read_text("utf-8").partition(START)
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        raise InputError(f"{page} has no place for the table. Add the lines\n{START}{END}")
+    rows = ["| Toolkit | GPUs | Driver | glibc |", "|---|---|---|---|"]
+    table = "\n".join(["", *rows, *map(_row, toolkits), "", ""])
+    catalog = ",\n".join(f"  {json.dumps(_entry(variant))}" for variant in toolkits)
+    return {
+        page: before + START + table + END + after,
+        project.root / CATALOG: f"[\n{catalog}\n]\n",
+    }
+
+
+def _architectures(variant: Variant) -> str:
+    return variant.values.get("cuda_architectures") or variant.values.get("hip_architectures", "")
+
+
+def _entry(variant: Variant) -> dict[str, object]:
+    return {
+        "toolkit": variant.toolkit,
+        "toolkit_version": variant.cuda or variant.rocm,
+        "architectures": _architectures(variant),
+        "glibc": variant.values.get("c_stdlib_version"),
+    }
+
+
+def _row(variant: Variant) -> str:
+    gpus, driver = _architectures(variant).replace(";", ", ") or "none", "none"
+    if variant.cuda:
+        major = numbers(variant.cuda)[0]
+        driver = f"CUDA {major}.0" + (f" (release {DRIVERS[major]})" if major in DRIVERS else "")
+        if codes := sorted(map(int, re.findall(r"[0-9]+", gpus))):
+            gpus = " to ".join(dict.fromkeys(map(_capability, (codes[0], codes[-1]))))
+    elif variant.rocm:
+        driver = f"ROCm {variant.rocm}"
+    glibc = variant.values.get("c_stdlib_version", "")
+    return f"| `{variant.toolkit}` | {gpus} | {driver} | {glibc} |"
+
+
+def _capability(code: int) -> str:
+    names = [f" ({name})" for start, name in GENERATIONS.items() if start <= code]
+    return f"{code // 10}.{code % 10}{''.join(names[-1:])}"
+
+
+if __name__ == "__main__":
+    try:
+        for path, text in generate(find_project(None)).items():
+            path.write_text(text, "utf-8")
+    except (DriverError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,0 +1,1 @@
+"""Mirrors, credentials, and the programs that fetch from them."""

@@ -1,0 +1,171 @@
+"""Solving and installing, by py-rattler."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import rattler
+from rattler.exceptions import GatewayError, InstallerError, SolverError
+from rattler.package_streaming import download_to_path
+
+from apex_channel.net.cache_turn import cache_turn
+from apex_channel.net.credentials import scrub
+from apex_channel.net.network import UPSTREAM_CHANNEL, Access, Network
+from apex_channel.util.errors import UnavailableError
+
+Machine = list[rattler.GenericVirtualPackage]
+
+
+class Unsolvable(UnavailableError):
+    """The message is the solver's reason."""
+
+
+def this_machine() -> Machine:
+    """What conda would see here, with CONDA_OVERRIDE_CUDA and its like applied."""
+    overrides = rattler.VirtualPackageOverrides.from_env()
+    return [package.into_generic() for package in rattler.VirtualPackage.detect(overrides)]
+
+
+def with_cuda_driver(machine: Machine, version: str | None) -> Machine:
+    """The same machine with a driver for that CUDA version, or with none."""
+    others = [package for package in machine if not package.name.normalized.startswith("__cuda")]
+    if version is None:
+        return others
+    name = rattler.PackageName("__cuda")
+    return [*others, rattler.GenericVirtualPackage(name, rattler.Version(version), "0")]
+
+
+def cuda_driver(machine: Machine) -> str | None:
+    """The CUDA version that its driver supports."""
+    return next((str(one.version) for one in machine if one.name.normalized == "__cuda"), None)
+
+
+def cache_folder() -> Path:
+    """Where rattler keeps its downloads, by the variables as they are now."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RATTLER_CACHE_DIR") or caches / "rattler" / "cache").absolute()
+
+
+def _require_writable(part: str) -> None:
+    """rattler reports a cache that it cannot write to as a failed download."""
+    folder = cache_folder() / part
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        variable = "RATTLER_CACHE_DIR" if os.environ.get("RATTLER_CACHE_DIR") else "XDG_CACHE_HOME"
+        raise UnavailableError(
+            f"cannot write to the cache {folder}: {error.strerror}. Make it writable, or set "
+            f"{variable} to a folder that is."
+        ) from error
+
+
+class Solver:
+    """Keeps the channels' indexes in memory from one request to the next. Threads may share it."""
+
+    def __init__(self, access: Access | None = None) -> None:
+        self.machine = this_machine()
+        self.network = Network(access)
+        urls = " ".join(mirror.url for mirror in self.network.mirrors)
+        self.fingerprint = hashlib.sha256(urls.encode()).hexdigest()[:16]
+        self._config = self.network.client_config()
+        self._lock = threading.Lock()
+        self._connection: tuple[rattler.Client, rattler.Gateway] | None = None
+
+    def solve(
+        self, specs: Iterable[str], machine: Machine, first: Sequence[Path | str] = ()
+    ) -> list[rattler.RepoDataRecord]:
+        """Takes each package from the channel folders or URLs `first`, or else from upstream."""
+        channels = [one.as_uri() if isinstance(one, Path) else one for one in first]
+        channels.append(self.network.channel)
+        # Given as text, a spec is parsed more strictly than the builder does it.
+        parsed = [rattler.MatchSpec(spec) for spec in specs]
+        _, gateway = self._connect()
+        try:
+            return asyncio.run(rattler.solve(channels, parsed, gateway, virtual_packages=machine))
+        except SolverError as error:
+            reason = str(error).removeprefix("Cannot solve the request because of: ")
+            raise Unsolvable(reason.strip()) from error
+        except GatewayError as error:
+            raise self._unreachable(error) from error
+
+    def records(self, name: str) -> list[rattler.RepoDataRecord]:
+        """Every build of a package that upstream lists for this platform."""
+        platforms = [rattler.Platform.current()]
+        _, gateway = self._connect()
+        request = gateway.query([self.network.channel], platforms, [name], recursive=False)
+        try:
+            return [record for found in asyncio.run(request) for record in found]
+        except GatewayError as error:
+            raise self._unreachable(error) from error
+
+    def channel_records(self, url: str) -> list[rattler.RepoDataRecord]:
+        """All that a channel lists at this moment. Later solves see the same."""
+        platforms = [rattler.Platform.current(), rattler.Platform("noarch")]
+        _, gateway = self._connect()
+        gateway.clear_repodata_cache(url, clear_disk=True)
+        try:
+            names = [name.normalized for name in asyncio.run(gateway.names([url], platforms))]
+            found = asyncio.run(gateway.query([url], platforms, names, recursive=False))
+        except GatewayError as error:
+            _require_writable("repodata")
+            raise UnavailableError(
+                f"cannot read the index of {url}: {scrub(str(error))}\n"
+                "Check the channel's name, your credentials for it, and the network."
+            ) from error
+        return [record for records in found for record in records]
+
+    def download(self, record: rattler.RepoDataRecord, file: Path) -> None:
+        """Past the package cache."""
+        url = urlsplit(record.url)
+        try:
+            if url.scheme == "file":
+                shutil.copyfile(unquote(url.path), file)
+            else:
+                asyncio.run(download_to_path(self._connect()[0], record.url, file))
+        except Exception as error:  # py-rattler exports no type for these errors.
+            raise UnavailableError(
+                f"cannot fetch {record.file_name}, which the index lists: {scrub(str(error))}\n"
+                "Check the network. If the file is gone, upload it again."
+            ) from error
+
+    def install(self, records: list[rattler.RepoDataRecord], prefix: Path) -> None:
+        client, _ = self._connect()
+        packages = cache_folder() / "pkgs"
+        try:
+            with cache_turn(cache_folder()):
+                asyncio.run(
+                    rattler.install(records, prefix, packages, client=client, show_progress=False)
+                )
+        except InstallerError as error:
+            _require_writable("pkgs")
+            raise UnavailableError(
+                f"cannot install packages: {scrub(str(error))}\n"
+                "Check the network and the free disk space, then run again."
+            ) from error
+
+    def _connect(self) -> tuple[rattler.Client, rattler.Gateway]:
+        with self._lock:
+            if self._connection is None:
+                client = rattler.Client.from_config(self._config)
+                indexes = cache_folder() / "repodata"
+                self._connection = (
+                    client,
+                    rattler.Gateway.from_config(self._config, indexes, client),
+                )
+            return self._connection
+
+    def _unreachable(self, error: GatewayError) -> UnavailableError:
+        _require_writable("repodata")
+        return UnavailableError(
+            f"cannot read the index of {UPSTREAM_CHANNEL} at {self.network.channel}: "
+            f"{scrub(str(error))}\n"
+            "Check the network, and the settings for mirrors, proxies and certificates. Then run "
+            "again."
+        )

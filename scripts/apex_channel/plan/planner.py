@@ -1,0 +1,267 @@
+"""Chooses variants, and finds out what each needs and whether the channels can provide it."""
+
+import fnmatch
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from apex_channel.channel.variant import Variant
+from apex_channel.net.solver import Machine, with_cuda_driver
+from apex_channel.plan.pythons import PYTHONS, spread
+from apex_channel.plan.recipes import Build, builds_of, digest_variable, installed, spec_name
+from apex_channel.plan.renders import Renderer
+from apex_channel.plan.upstream import PYTORCH, Downloads, Solution, Upstream
+from apex_channel.util.errors import InputError, UnavailableError, did_you_mean
+from apex_channel.util.files import display
+from apex_channel.util.processes import first_done
+from apex_channel.util.versions import numbers
+
+AUTO = "auto"
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class VariantPlan:
+    variant: Variant
+    builds: list[Build]
+    obstacle: str | None  # The solver's reason, where the variant is unavailable.
+    # The environments that it is checked in, by Python minor; None for one with no Python.
+    environments: dict[str | None, Downloads] = field(default_factory=dict)
+    build_downloads: dict[str, Downloads] = field(default_factory=dict)  # By build id.
+    # Whether this stands for a toolkit with no available pair. `builds` then has only those
+    # that do not depend on PyTorch, which are audited, but neither tested nor published.
+    is_toolkit_only: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.variant.toolkit if self.is_toolkit_only else self.variant.id
+
+    @property
+    def available(self) -> bool:
+        return self.obstacle is None
+
+    @property
+    def pythons(self) -> list[str]:
+        return [python for python in self.environments if python]
+
+    @property
+    def test_requirements(self) -> list[str]:
+        tests = [] if self.is_toolkit_only else [t for build in self.builds for t in build.tests]
+        return [spec for test in tests for spec in test.requirements]
+
+
+def select(
+    variants: list[Variant], patterns: Sequence[str], words: Sequence[str] = (AUTO,)
+) -> list[Variant]:
+    """The variants that a glob matches, or all if there is none. `words` are the caller's."""
+    ids = [variant.id for variant in variants]
+    chosen = set() if patterns else set(ids)
+    for pattern in patterns:
+        if pattern in words:
+            continue
+        matches = [variant.id for variant in variants if variant.matches(pattern)]
+        if not matches:
+            wider = [glob for glob in (f"{pattern}*", f"*{pattern}*") if fnmatch.filter(ids, glob)]
+            hint = (
+                f' Did you mean "{wider[0]}"?' if wider else did_you_mean(pattern, [*ids, *words])
+            )
+            raise InputError(
+                f'--only "{pattern}" matches no variant.{hint} The variants are: {", ".join(ids)}'
+            )
+        chosen.update(matches)
+    return [variant for variant in variants if variant.id in chosen]
+
+
+class Planner:
+    def __init__(
+        self, variants: list[Variant], renderer: Renderer, upstream: Upstream, jobs: int
+    ) -> None:
+        self.variants = variants
+        self.renderer = renderer
+        self.upstream = upstream
+        self._jobs = jobs
+        self._builds: dict[str, Build] = {}
+        self._plans: dict[str, VariantPlan] = {}
+
+    def plan(self, patterns: Sequence[str], all_pythons: bool) -> list[VariantPlan]:
+        """The variants that the patterns choose, then the toolkits that have no available pair."""
+        ids = {variant.id for variant in select(self.variants, patterns)}
+        if AUTO in patterns:
+            ids.add(self._best_for_this_machine().id)
+        plans = self.map(self._pair, [v for v in self.variants if v.id in ids])
+        plans = self.map(self._with_all_pythons, plans) if all_pythons else self._spread(plans)
+        toolkits = {plan.variant.toolkit: plan for plan in plans}
+        return [*plans, *filter(None, map(self._toolkit_alone, toolkits.values()))]
+
+    def uncovered(self, plans: list[VariantPlan]) -> list[str]:
+        """The ids that PyTorch builds on the channel would have, from the oldest minor in use."""
+        if not any(PYTORCH in map(spec_name, _test_specs(plan)) for plan in plans):
+            return []
+        oldest = min(numbers(variant.pytorch) for variant in self.variants)
+        pairs = self.upstream.pytorch_builds().keys() - {
+            (variant.pytorch, variant.toolkit) for variant in self.variants
+        }
+        return [
+            Variant({"toolkit": flavour, "pytorch": minor}).id
+            for minor, flavour in sorted(pairs, key=lambda pair: (pair[1], numbers(pair[0])))
+            if numbers(minor) >= oldest
+        ]
+
+    def builds(self, variant: Variant) -> list[Build]:
+        return [self._checked(build) for build in builds_of(variant, self.renderer)]
+
+    def solve_build(self, build: Build, own: Collection[str]) -> Solution:
+        """What upstream must provide to build it, given the packages named `own`."""
+        machine = with_cuda_driver(self.upstream.machine, build.variant.cuda)
+        downloads: Downloads = {}
+        for kind in ("build", "host"):
+            specs = [spec for spec in build.requirements[kind] if spec_name(spec) not in own]
+            solution = self.upstream.solve(specs, machine)
+            if solution.obstacle:
+                return solution
+            downloads |= solution.downloads
+        return Solution(None, downloads, None)
+
+    def _pair(self, variant: Variant) -> VariantPlan:
+        if variant.id not in self._plans:
+            builds = self.builds(variant)
+            self._plans[variant.id] = self._solved(VariantPlan(variant, builds, None))
+        return self._plans[variant.id]
+
+    def _solved(self, plan: VariantPlan) -> VariantPlan:
+        """Solves what upstream must provide for each environment of building and testing."""
+        tested = self._solve(plan)
+        if tested.obstacle:
+            return replace(plan, obstacle=tested.obstacle)
+        downloads: dict[str, Downloads] = {}
+        for build in plan.builds:
+            solution = self.solve_build(build, {one.name for one in plan.builds})
+            if solution.obstacle:
+                return replace(plan, obstacle=solution.obstacle)
+            downloads[build.id] = solution.downloads
+        environments = {tested.python: tested.downloads}
+        return replace(plan, environments=environments, build_downloads=downloads)
+
+    def _toolkit_alone(self, plan: VariantPlan) -> VariantPlan | None:
+        variant = plan.variant
+        pairs = (self._pair(other) for other in self.variants if other.toolkit == variant.toolkit)
+        if plan.available or any(pair.available for pair in pairs):
+            return None
+        # Its own builds are the same beside another minor, and no other toolkit has them.
+        major, minor = numbers(variant.pytorch)
+        later = Variant({**variant.values, "pytorch": f"{major}.{minor + 1}"})
+        try:
+            same = {build.digest for build in builds_of(later, self.renderer)}
+        except InputError:  # The recipes have nothing for that minor.
+            return None
+        others = {one.toolkit: one for one in self.variants if one.toolkit != variant.toolkit}
+        common = {build.digest for other in others.values() for build in self.builds(other)}
+        builds = [
+            build
+            for build in plan.builds
+            if {build.digest, *(need.digest for need in build.needs)} <= same
+            and build.digest not in common
+        ]
+        # A noarch package has nothing to audit, so it stays only if a compiled one needs it.
+        kept = {one.id for b in builds if b.subdir != "noarch" for one in [b, *b.needs]}
+        builds = [build for build in plan.builds if build.id in kept]
+        alone = self._solved(VariantPlan(variant, builds, None, is_toolkit_only=True))
+        return alone if builds and alone.available else None
+
+    def _with_all_pythons(self, plan: VariantPlan) -> VariantPlan:
+        return self._with_pythons(plan, PYTHONS) if plan.pythons else plan
+
+    def _with_pythons(self, plan: VariantPlan, pythons: Iterable[str]) -> VariantPlan:
+        """Those of `pythons` that solve. If none does, the solver's own choice stays."""
+        solutions = {python: self._solve(plan, python) for python in pythons}
+        solved: dict[str | None, Downloads] = {
+            python: one.downloads for python, one in solutions.items() if not one.obstacle
+        }
+        return replace(plan, environments=solved or plan.environments)
+
+    def _spread(self, plans: list[VariantPlan]) -> list[VariantPlan]:
+        """Spreads over all variants, going by the index, so that --only changes no choice."""
+        with_python = [plan for plan in plans if plan.pythons]
+        if not with_python:
+            return plans
+        listing = self.upstream.pytorch_builds()
+        candidates = {
+            v.id: set(listing.get((v.pytorch, "cpu" if v.rocm else v.toolkit), ()))
+            for v in self.variants
+        }
+        for plan in plans:
+            candidates[plan.id] = (candidates[plan.id] or set(PYTHONS)) if plan.pythons else set()
+        while True:
+            chosen = spread(candidates)
+            tried = [plan for plan in with_python if plan.id in chosen]
+            solutions = self.map(
+                lambda plan, chosen=chosen: self._solve(plan, chosen[plan.id]), tried
+            )
+            failed = [plan for plan, one in zip(tried, solutions, strict=True) if one.obstacle]
+            if not failed:
+                break
+            for plan in failed:
+                candidates[plan.id].remove(chosen[plan.id])
+        return [self._with_pythons(p, [chosen[p.id]] if p.id in chosen else []) for p in plans]
+
+    def _best_for_this_machine(self) -> Variant:
+        """Of those that the driver allows, the one that a solver prefers by its build number.
+
+        Among equals it is the newest CUDA, and then the newest PyTorch.
+        """
+        reasons = []
+        # No virtual package tells whether a machine has an AMD GPU.
+        candidates = [variant for variant in self.variants if not variant.rocm]
+        ranks = {v.id: (max(build.number for build in self.builds(v)), v.rank) for v in candidates}
+        for variant in sorted(candidates, key=lambda variant: ranks[variant.id], reverse=True):
+            plan = self._pair(variant)
+            obstacle = (
+                plan.obstacle
+                or self.upstream.solve(_run_specs(plan), self.upstream.machine).obstacle
+            )
+            if obstacle is None:
+                return variant
+            reasons.append(f"{variant.id}: {obstacle}")
+        raise UnavailableError(
+            "\n".join(["no variant fits this machine. Name one with --only.", *reasons])
+        )
+
+    def _checked(self, build: Build) -> Build:
+        self.renderer.builder.check(build.recipe)
+        if self._builds.setdefault(build.id, build).digest != build.digest:
+            raise InputError(
+                f"{display(build.recipe / 'recipe.yaml')}: two different builds would both be "
+                f'named {build.id}. Put ${{{{ env.get("{digest_variable(build.name)}") }}}} in '
+                "the build string."
+            )
+        return build
+
+    def _solve(self, plan: VariantPlan, python: str | None = None) -> Solution:
+        pin = [f"python {python}.*"] if python else []
+        return self.upstream.solve(_test_specs(plan) + pin, self._machine(plan))
+
+    def _machine(self, plan: VariantPlan) -> Machine:
+        return with_cuda_driver(self.upstream.machine, plan.variant.cuda)
+
+    def map(self, function: Callable[..., T], items: Iterable[object]) -> list[T]:
+        pool = ThreadPoolExecutor(self._jobs)
+        try:
+            futures = [pool.submit(function, item) for item in items]
+            return [first_done([future]).pop().result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _test_specs(plan: VariantPlan) -> list[str]:
+    return _run_specs(plan) + _foreign(plan.test_requirements, plan)
+
+
+def _run_specs(plan: VariantPlan) -> list[str]:
+    specs = [spec for build in installed(plan.builds) for spec in build.requirements["run"]]
+    return _foreign(specs, plan)
+
+
+def _foreign(specs: list[str], plan: VariantPlan) -> list[str]:
+    own = {build.name for build in plan.builds}
+    return [spec for spec in specs if spec_name(spec) not in own]

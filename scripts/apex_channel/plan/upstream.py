@@ -1,0 +1,75 @@
+"""What the upstream channel can provide. Each question is put to the solver once."""
+
+import re
+from dataclasses import dataclass
+
+from rattler import Platform, RepoDataRecord
+
+from apex_channel.net.solver import Machine, Solver, Unsolvable
+from apex_channel.util.memo import Memo
+from apex_channel.util.versions import minor_release
+
+PYTORCH = "pytorch"
+
+# The download size of each package, by <name>-<version>-<build>.
+Downloads = dict[str, int]
+# The Python minors that are listed for each PyTorch minor and flavour.
+Listing = dict[tuple[str, str], set[str]]
+
+
+@dataclass(frozen=True)
+class Solution:
+    obstacle: str | None  # The solver's reason, where there is no solution.
+    downloads: Downloads
+    python: str | None  # The minor that the solver chose, if the environment has a Python.
+
+
+class Upstream:
+    def __init__(self, solver: Solver, memo: Memo) -> None:
+        self.machine = solver.machine
+        self._solver = solver
+        self._memo = memo
+
+    def solve(self, specs: list[str], machine: Machine) -> Solution:
+        if not specs:
+            return Solution(None, {}, None)
+        specs = sorted(set(specs))
+        key = self._key("solve", specs, sorted(map(str, machine)))
+        return Solution(*self._memo.recall(key, lambda: self._solve(specs, machine)))
+
+    def pytorch_builds(self) -> Listing:
+        listing: Listing = {}
+        for minor, flavour, python in self._memo.recall(self._key("list"), self._list):
+            listing.setdefault((minor, flavour), set()).update([python] if python else [])
+        return listing
+
+    def _key(self, *question: object) -> object:
+        return [self._solver.fingerprint, str(Platform.current()), *question]
+
+    def _solve(
+        self, specs: list[str], machine: Machine
+    ) -> tuple[str | None, Downloads, str | None]:
+        try:
+            records = self._solver.solve(specs, machine)
+        except Unsolvable as error:
+            return str(error), {}, None
+        return None, downloads_of(records), python_of(records)
+
+    def _list(self) -> list[tuple[str, str, str]]:
+        found = set()
+        for record in self._solver.records(PYTORCH):
+            if flavour := re.match(r"cpu|[a-z]+[0-9]+", record.build):
+                tag = re.search(r"py([0-9])([0-9]+)", record.build)
+                minor = minor_release(str(record.version))
+                found.add((minor, flavour[0], f"{tag[1]}.{tag[2]}" if tag else ""))
+        return sorted(found)
+
+
+def python_of(records: list[RepoDataRecord]) -> str | None:
+    """The minor of an environment's Python, if it has one."""
+    versions = (str(r.version) for r in records if r.name.normalized == "python")
+    return next(map(minor_release, versions), None)
+
+
+def downloads_of(records: list[RepoDataRecord]) -> Downloads:
+    return {f"{r.name.normalized}-{r.version}-{r.build}": r.size or 0 for r in records}

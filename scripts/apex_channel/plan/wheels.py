@@ -1,0 +1,139 @@
+"""Finds the builds that go into each toolkit's wheel, and the PyTorch releases that test it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from apex_channel.channel.variant import Variant
+from apex_channel.net.pip import Pip, Torch
+from apex_channel.net.solver import Machine, cuda_driver
+from apex_channel.plan.planner import AUTO, Planner
+from apex_channel.plan.recipes import Build
+from apex_channel.plan.upstream import Downloads
+from apex_channel.util.errors import InputError, did_you_mean
+from apex_channel.util.files import display
+from apex_channel.util.versions import Version, numbers
+
+OLDEST_MINOR = "2.1"
+ALL = "all"
+KERNELS, HOST, MODULES = ("libapex",), ("libapex-cpu",), ("apex", "apex-rocm")
+
+
+@dataclass(frozen=True)
+class WheelPlan:
+    """The conda packages whose files make a toolkit's wheel."""
+
+    variant: Variant  # Any one of the toolkit.
+    kernels: Build | None
+    host: Build
+    modules: Build
+    downloads: dict[str, Downloads] = field(default_factory=dict)  # To build each, by its id.
+    torches: list[Torch] = field(default_factory=list)  # `wheels` tests it beside each.
+    obstacle: str | None = None
+
+    @staticmethod
+    def of(variant: Variant, builds: Sequence[Build]) -> "WheelPlan | None":
+        """None if a variant's builds are not those of apex."""
+        kernels, host, modules = (
+            next((build for build in builds if build.name in names), None)
+            for names in (KERNELS, HOST, MODULES)
+        )
+        if host and modules and (kernels or not (variant.cuda or variant.rocm)):
+            return WheelPlan(variant, kernels, host, modules)
+        return None
+
+    @property
+    def toolkit(self) -> str:
+        return self.variant.toolkit
+
+    @property
+    def builds(self) -> list[Build]:
+        """Those that take longest come first."""
+        return [*filter(None, [self.kernels]), self.host, self.modules]
+
+
+def select(variants: list[Variant], patterns: Sequence[str], machine: Machine) -> list[Variant]:
+    """One variant of each toolkit that a glob matches, by its name or by a variant's id."""
+    toolkits = {variant.toolkit: variant for variant in variants}
+    chosen = set() if patterns else set(toolkits)
+    for pattern in patterns:
+        if pattern == AUTO:
+            usable = [v for v in variants if not v.rocm and runs_on(v, machine)]
+            matches = {v.toolkit for v in sorted(usable, key=lambda v: v.rank)[-1:]}
+        else:
+            matches = {v.toolkit for v in variants if v.matches(pattern)}
+        if not matches:
+            raise InputError(
+                f'--only "{pattern}" matches no toolkit.{did_you_mean(pattern, toolkits)} '
+                f"The toolkits are: {', '.join(toolkits)}"
+            )
+        chosen |= matches
+    return [variant for toolkit, variant in toolkits.items() if toolkit in chosen]
+
+
+def runs_on(variant: Variant, machine: Machine) -> bool:
+    """Static cudart runs on any driver of its major version."""
+    return numbers(variant.cuda or "0")[0] <= numbers(cuda_driver(machine) or "0")[0]
+
+
+def is_served(minor: str) -> bool:
+    return numbers(minor) >= numbers(OLDEST_MINOR)
+
+
+@dataclass
+class WheelPlanner:
+    planner: Planner
+    pip: Pip
+    pythons: Sequence[str]  # The minors that may test, the preferred one first.
+    tested: Sequence[str]  # PyTorch minors, or ALL. Empty for the oldest and the newest.
+    rocm_index: str | None
+
+    def plan(self, patterns: Sequence[str]) -> list[WheelPlan]:
+        toolkits = select(self.planner.variants, patterns, self.planner.upstream.machine)
+        return self.planner.map(self._wheel, toolkits)
+
+    def _wheel(self, variant: Variant) -> WheelPlan:
+        plan = WheelPlan.of(variant, self.planner.builds(variant))
+        if plan is None:
+            raise InputError(
+                f"{display(self.planner.renderer.project.recipes)} does not build what the "
+                f"{variant.toolkit} wheel is made of: {' or '.join(MODULES)}, {HOST[0]}, and for a "
+                f"GPU {KERNELS[0]}. Check --project."
+            )
+        own = {build.name for build in plan.builds}
+        solutions = {build.id: self.planner.solve_build(build, own) for build in plan.builds}
+        if obstacles := [one.obstacle for one in solutions.values() if one.obstacle]:
+            return replace(plan, obstacle=obstacles[0])
+        plan = replace(plan, downloads={name: one.downloads for name, one in solutions.items()})
+        offered = self._offered(variant)
+        usable = sorted(filter(is_served, offered), key=numbers)
+        wanted = {*usable[:1], *usable[-1:]}
+        if self.tested:
+            wanted = {*self.tested, *(usable if ALL in self.tested else [])} - {ALL}
+        if not wanted or not wanted.issubset(usable):
+            return replace(plan, obstacle=self._untestable(variant, wanted.difference(usable)))
+        return replace(plan, torches=[offered[minor] for minor in usable if minor in wanted])
+
+    def _offered(self, variant: Variant) -> dict[str, Torch]:
+        """The best build of each minor that the wheel can run beside: one for a GPU if any is."""
+        index = (
+            f"{self.rocm_index}/rocm{variant.rocm}" if self.rocm_index and variant.rocm else None
+        )
+        torches = self.pip.torches(self.pythons, index, set(self.tested) - {ALL})
+        if variant.rocm:
+            kinds = ("cpu", f"rocm{numbers(variant.rocm)[0]}.")
+            torches = [torch for torch in torches if torch.flavour.startswith(kinds)]
+        else:
+            torches = [t for t in torches if not t.flavour or t.flavour.startswith(("cpu", "cu"))]
+        return {torch.minor: torch for torch in sorted(torches, key=self._merit)}
+
+    def _merit(self, torch: Torch) -> tuple[bool, int, Version]:
+        return not torch.flavour.startswith("cpu"), -self.pythons.index(torch.python), torch.release
+
+    def _untestable(self, variant: Variant, minors: set[str]) -> str:
+        name = " ".join(["PyTorch", *sorted(minors, key=numbers)[:1]])
+        if variant.rocm:
+            name, remedy = f"ROCm or CPU build of {name}", "Give --torch-index."
+        else:
+            remedy = "Give another --python, or check pip's index."
+        pythons = " or ".join(self.pythons)
+        return f"pip has no {name} for Python {pythons} to test it with. {remedy}"

@@ -1,1 +1,0 @@
-"""Publishing to folders, S3 and hosted channels, and looking after what is published."""

@@ -1,0 +1,1 @@
+"""Installs artifacts somewhere clean, tests them, and records what has passed."""

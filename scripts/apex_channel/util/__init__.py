@@ -1,0 +1,1 @@
+"""Files, processes, errors and the other plumbing."""
