@@ -75,7 +75,7 @@ def test_a_pass_is_checked_again_once_the_audits_code_changes(toy, tmp_path, mon
     (tmp_path / "python").symlink_to(CHECKOUT / "python")  # The driver reads its version there.
     monkeypatch.setitem(DRIVER_ENVIRONMENT, "PYTHONPATH", str(copy.parent))
     assert started(toy.run(*ONLY_CPU)) == []
-    with (copy / "audit/__init__.py").open("a") as file:
+    with (copy / "build/audit/__init__.py").open("a") as file:
         file.write("\nCHECKS += (lambda package: ['a new fault'],)\n")
     out = toy.run(*ONLY_CPU, status=7)
     assert started(out) == ["test cpu"] and "a new fault" in out
