@@ -59,7 +59,7 @@ def _import_torch() -> Torch:
 def _advised(cause: str, culprit: str, torch: Torch | None = None) -> str:
     doctor = "`python -m apex.doctor` checks the whole installation."
     try:
-        from apex.doctor.remedies import at_import
+        from apex._installation.remedies import at_import
 
         return f"{cause}\n{at_import(culprit, torch)}\n{doctor}"
     except Exception:  # In a damaged installation the cause must still get through.

@@ -151,7 +151,7 @@ class Patient:
     def describe_apex(self, packaging, toolkit, *options):
         """Writes build.json as a packager would for this toolkit of variants/."""
         package = self.site / "apex"
-        rows = json.loads((package / "doctor/toolkits.json").read_text())
+        rows = json.loads((package / "_installation/toolkits.json").read_text())
         (build,) = (row for row in rows if row["toolkit"] == toolkit)
         given = [f"--{name.replace('_', '-')}={value}" for name, value in build.items() if value]
         (package / "build.json").unlink(missing_ok=True)

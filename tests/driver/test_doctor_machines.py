@@ -126,7 +126,8 @@ def under_root(patient, root):
 import pathlib, sys, types
 apex = sys.modules["apex"] = types.ModuleType("apex")
 apex.__path__ = [{str(patient.site / "apex")!r}]
-from apex.doctor import command, machine
+from apex._installation import machine
+from apex.doctor import command
 machine.ROOT = pathlib.Path({str(root)!r})
 command.main(["--json", "--channel", {URL!r}])
 """

@@ -11,12 +11,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from apex._installation.environment import Environment
+from apex._installation.shell import Shell
 from apex.doctor.child import Child
-from apex.doctor.environment import Environment
 from apex.doctor.findings import Examination
-from apex.doctor.machine import survey
 from apex.doctor.report import Report, as_data, as_text
-from apex.doctor.shell import Shell
+from apex.doctor.survey import survey
 
 HEALTHY, FINDINGS, NOT_EXAMINED = 0, 1, 2
 DEFAULT_SECONDS, MOST_SECONDS = 120, 3600

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from apex._fit import Torch, other_backend, too_old
+from apex._installation.environment import Copy, Environment, is_within
+from apex._installation.machine import Gpu, Machine, entries, is_same
+from apex._installation.remedies import PAIR, Remedies
+from apex._installation.shell import Shell, chain, export, line
+from apex._installation.toolkits import code_for, driver_needed, in_cmake_form, is_older, runs_on
 from apex.doctor import libraries
 from apex.doctor.child import TOO_SLOW, Answers
-from apex.doctor.environment import Copy, Environment, is_within
-from apex.doctor.machine import Gpu, Machine, entries, is_same
-from apex.doctor.remedies import PAIR, Remedies
-from apex.doctor.shell import Shell, chain, export, line
-from apex.doctor.toolkits import code_for, driver_needed, in_cmake_form, is_older, runs_on
 
 TOLERANCE = 1e-4  # fp32 is some hundred times closer.
 ASKED_FOR_CUDA = "CONDA_OVERRIDE_CUDA asks for CUDA"

@@ -7,8 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from apex.doctor.environment import Environment, is_within, listing, read_json
-from apex.doctor.machine import entries, is_same
+from apex._installation.environment import Environment, is_within, listing, read_json
+from apex._installation.machine import entries, is_same
 
 # Those that PyTorch loads. A toolkit has many more, which do no harm wherever they stand.
 USED = "cudart|cublas(Lt)?|cudnn(_\\w+)?|cufft|curand|cusparse(Lt)?|nccl|nvJitLink|nvrtc"

@@ -13,7 +13,6 @@ import os
 import re
 import resource
 import signal
-import site
 import sys
 import time
 from contextlib import suppress
@@ -39,21 +38,14 @@ def loaded_libraries() -> list[str]:
     return []
 
 
-def interpreter() -> dict[str, Any]:
-    origins = {}
-    for name in ("torch", "apex", "pip"):
-        with suppress(Exception):
-            # setuptools' own finder takes a search for pip as the sign to switch itself off.
-            spec = PathFinder.find_spec(name) if name == "pip" else importlib.util.find_spec(name)
-            origins[name] = spec and spec.origin
-    return {
-        "version": sys.version.split()[0],
-        "prefix": sys.prefix,
-        "base_prefix": sys.base_prefix,
-        "path": [os.path.abspath(entry) for entry in sys.path],
-        "user_site": site.getusersitepackages(),
-        "origins": origins,
-    }
+def load_interpreter() -> Any:
+    """Take the module from the doctor's own apex, which need not be the one under examination."""
+    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_installation")
+    spec = PathFinder.find_spec("interpreter", [folder])
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def torch_facts(torch: Any) -> list[Any]:
@@ -100,10 +92,11 @@ def run_kernels(torch: Any) -> list[dict[str, Any]]:
 
 
 def stack() -> None:
+    interpreter = load_interpreter()
     # As for `python -c`, the current folder comes first.
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = ""
-    facts = interpreter()
+    facts = interpreter.facts()
     tell("python", facts)
     stage, start = "torch", time.perf_counter()
     try:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from apex._fit import numbers, too_old
-from apex.doctor.channel import without_secrets
+from apex._installation.channel import without_secrets
+from apex._installation.shell import preconditions
 from apex.doctor.findings import Examination
 from apex.doctor.notes import notes_on
-from apex.doctor.shell import preconditions
 
 FORMAT = 1
 WHY_FAST = "it agreed with the base path in the check at import"

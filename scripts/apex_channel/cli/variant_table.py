@@ -10,7 +10,7 @@ from apex_channel.util.errors import DriverError, InputError
 from apex_channel.util.layout import Project, find_project
 from apex_channel.util.versions import numbers
 
-PAGE, CATALOG = "docs/install.md", "python/apex/doctor/toolkits.json"
+PAGE, CATALOG = "docs/install.md", "python/apex/_installation/toolkits.json"
 START, END = "<!-- `pixi run variant-table` writes this table. -->\n", "<!-- End of the table. -->"
 # The first compute capability of each generation.
 GENERATIONS = {

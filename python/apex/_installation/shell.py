@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from apex.doctor import channel
-from apex.doctor.environment import Environment, Record, read_json
+from apex._installation import channel
+from apex._installation.environment import Environment, Record, read_json
 
 UPSTREAM = "conda-forge"
 # The shell refuses to run a command in which one of these is unset or empty.

@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-import apex
 from apex._build import Build
 from apex._fit import OLDEST_TORCH, Torch, other_backend, too_old
-from apex.doctor import probe
-from apex.doctor.environment import Copy, Environment, Record, is_within
-from apex.doctor.machine import Machine, entries, is_same
-from apex.doctor.shell import SOME_INDEX, Shell, chain, export, line, preconditions
-from apex.doctor.toolkits import DEFAULT, catalog, pypi_torch_limit, runs_on
+from apex._installation import interpreter
+from apex._installation.environment import Copy, Environment, Record, is_within
+from apex._installation.machine import Machine, entries, is_same
+from apex._installation.shell import SOME_INDEX, Shell, chain, export, line, preconditions
+from apex._installation.toolkits import DEFAULT, catalog, pypi_torch_limit, runs_on
 
 PAIR = "apex-pytorch"
 
@@ -137,7 +136,8 @@ class Remedies:
     @property
     def _version(self) -> str:
         is_current = self.env.apex and not self.env.is_outdated
-        return self.env.apex.version if self.env.apex and is_current else apex.__version__
+        own = Copy("apex", Path(__file__).parents[1])
+        return (self.env.apex if self.env.apex and is_current else own).version
 
     def mend_apex(self) -> str:
         """Install the same apex again."""
@@ -207,7 +207,7 @@ class Remedies:
 
 def at_import(culprit: str, torch: Torch | None) -> str:
     """Return the loader's advice. It leaves the driver alone, so the doctor's may be better."""
-    env = Environment(sys.executable, Path(sys.prefix), probe.interpreter())
+    env = Environment(sys.executable, Path(sys.prefix), interpreter.facts())
     torch = torch or (env.torch.as_torch() if env.torch else None)
     remedies = Remedies(env, Machine(), Shell(env, None), torch)
     command = remedies.mend_torch() if culprit == "torch" else remedies.mend_apex()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from apex._build import Build
 from apex._fit import numbers
-from apex.doctor.machine import Gpu, Machine
+from apex._installation.machine import Gpu, Machine
 
 # It runs on every driver from release 525, and on every GPU from Pascal on. CUDA 13 does neither.
 DEFAULT = "cuda129"

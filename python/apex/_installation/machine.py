@@ -10,11 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from apex.doctor.child import Answers, Child
-
 ROOT = Path("/")
-WSL_LIBRARIES = "usr/lib/wsl/lib"
-STUB, NO_DEVICE, UNKNOWN = 34, 100, 999  # CUresult
 SCHEDULERS = ("sbatch", "qsub", "bsub")
 
 
@@ -30,21 +26,6 @@ class Driver:
     release: str | None = None
     gpus: list[Gpu] = field(default_factory=list)
     failure: str | None = None
-
-    @staticmethod
-    def of(answers: Answers) -> Driver:
-        status = answers.get("status")
-        if status == STUB or "library" not in answers:
-            return Driver(answers.get("library"))
-        failure = answers.get("ended") if status is None else None
-        # A login node may share the compute nodes' libraries, and have no kernel module.
-        has_module = any(os.path.exists(ROOT / name) for name in ("dev/nvidiactl", "dev/dxg"))
-        if status not in (None, 0, NO_DEVICE) and (has_module or status != UNKNOWN):
-            failure = f"CUDA error {status}"
-        gpus = [Gpu(*gpu) for gpu in answers.get("gpus", [])]
-        return Driver(
-            answers["library"], answers.get("cuda"), answers.get("release"), gpus, failure
-        )
 
 
 @dataclass
@@ -91,9 +72,7 @@ class Machine:
 def read_text(path: Path) -> str:
     """Return "" for a file that cannot be read."""
     with suppress(OSError):
-        data = path.read_bytes()
-        is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        return path.read_bytes().decode("utf-8-sig", errors="replace")
     return ""
 
 
@@ -106,27 +85,7 @@ def is_same(one: str | Path, other: str | Path) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def survey(answers: Answers, python: str, seconds: float) -> Machine:
-    machine = Machine(Driver.of(answers), amd=_amd_gpus())
-    if machine.driver.gpus or "ended" in answers:
-        return machine
-    # A toolkit's stub, a stale compatibility library or, in WSL, a Linux driver may hide the GPUs.
-    path, tries = entries("LD_LIBRARY_PATH"), []
-    rest = [entry for entry in path if not os.path.exists(os.path.join(entry, "libcuda.so.1"))]
-    if rest != path:
-        first = next(entry for entry in path if entry not in rest)
-        tries += [[entry for entry in path if entry != first], rest]
-    if machine.is_wsl and (ROOT / WSL_LIBRARIES).is_dir():
-        tries.append([str(ROOT / WSL_LIBRARIES), *path])
-    for better in tries:
-        with Child(python, "driver", seconds, LD_LIBRARY_PATH=":".join(better)) as child:
-            driver = Driver.of(child.answers())
-        if driver.gpus:
-            return Machine(driver, better, machine.amd)
-    return machine
-
-
-def _amd_gpus() -> list[Gpu]:
+def amd_gpus() -> list[Gpu]:
     gpus = []
     # A container sees the host's topology even if it was given no device.
     if os.path.exists(ROOT / "dev/kfd"):

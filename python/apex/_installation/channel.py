@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from apex.doctor.environment import Environment, Record, listing, read_json
-from apex.doctor.machine import read_text
+from apex._installation.environment import Environment, Record, listing, read_json
+from apex._installation.machine import read_text
 
 NAME = "apex-channel"
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from apex import _build
 from apex._fit import BINDING, CPU_LIBRARY, GPU_LIBRARY, Torch, find_library, numbers, too_old
-from apex.doctor.machine import is_same, read_text
-from apex.doctor.toolkits import catalog
+from apex._installation.machine import is_same, read_text
+from apex._installation.toolkits import catalog
 
 Record = dict[str, Any]
 CONDA_NAMES = {"torch": ("pytorch",), "apex": ("apex", "apex-rocm", "nvidia-apex")}
@@ -136,7 +136,7 @@ class Copy:
 class Environment:
     python: str | None
     prefix: Path
-    facts: dict[str, Any]  # From probe.interpreter(), or empty if Python does not start.
+    facts: dict[str, Any]  # From interpreter.facts(), or empty if Python does not start.
 
     def copies(self, name: str) -> list[Copy]:
         """In the order in which Python looks. A folder without __init__.py hides nothing."""
