@@ -1,1 +1,1 @@
-"""Times apex beside torch, torch.compile and the memory floor. See docs/benchmarks.md."""
+"""Times apex beside torch, torch.compile and the memory floor. See docs/using/speed.md."""

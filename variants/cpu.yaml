@@ -1,4 +1,4 @@
-# No GPU toolkit. docs/variants.md describes the keys.
+# No GPU toolkit. docs/channel/variants.md describes the keys.
 toolkit: [cpu]
 pytorch: ["2.1", "2.2", "2.3", "2.4", "2.5", "2.6", "2.7", "2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]
 

@@ -1,4 +1,4 @@
-# CUDA 11.8. docs/variants.md describes the keys.
+# CUDA 11.8. docs/channel/variants.md describes the keys.
 toolkit: [cuda118]
 pytorch: ["2.1", "2.3", "2.5"]
 

@@ -1,4 +1,4 @@
-# CUDA 12.0, and environments pinned to 12.1 to 12.4. docs/variants.md describes the keys.
+# CUDA 12.0, and environments pinned to 12.1 to 12.4. docs/channel/variants.md describes the keys.
 toolkit: [cuda120]
 pytorch: ["2.5"]
 

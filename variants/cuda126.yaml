@@ -1,4 +1,4 @@
-# CUDA 12.6. docs/variants.md describes the keys.
+# CUDA 12.6. docs/channel/variants.md describes the keys.
 toolkit: [cuda126]
 pytorch: ["2.5", "2.6", "2.7"]
 

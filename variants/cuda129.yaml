@@ -1,4 +1,4 @@
-# CUDA 12.9. docs/variants.md describes the keys.
+# CUDA 12.9. docs/channel/variants.md describes the keys.
 toolkit: [cuda129]
 pytorch: ["2.7", "2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]
 

@@ -1,4 +1,4 @@
-# CUDA 13.0, which starts at Turing. docs/variants.md describes the keys.
+# CUDA 13.0, which starts at Turing. docs/channel/variants.md describes the keys.
 toolkit: [cuda130]
 pytorch: ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]
 

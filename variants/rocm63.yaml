@@ -1,4 +1,4 @@
-# ROCm 6.3, for the PyTorch wheels built on it. docs/variants.md describes the keys.
+# ROCm 6.3, for the PyTorch wheels built on it. docs/channel/variants.md describes the keys.
 toolkit: [rocm63]
 pytorch: ["2.7", "2.8", "2.9"]
 

@@ -1,5 +1,5 @@
 # Builds and tests every available variant. It uses no secret, so forks may run it.
-# docs/ci.md describes the jobs.
+# docs/channel/workflows.md describes the jobs.
 name: Build
 
 on:

@@ -1,4 +1,4 @@
-# Builds a tag, and publishes it if every job passed. docs/ci.md lists the settings.
+# Builds a tag, and publishes it if every job passed. docs/channel/workflows.md lists the settings.
 name: Release
 
 on:

@@ -1,4 +1,4 @@
-# Installs and tests what a channel offers. docs/ci.md lists the settings.
+# Installs and tests what a channel offers. docs/channel/workflows.md lists the settings.
 name: Verify
 
 on:

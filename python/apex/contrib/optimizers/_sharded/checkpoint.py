@@ -1,4 +1,4 @@
-"""Checkpoints hold whole tensors, so they know nothing of ranks or buckets. See docs/sharded.md."""
+"""Checkpoints hold whole tensors, and no ranks or buckets. See docs/using/distributed.md."""
 
 from __future__ import annotations
 
