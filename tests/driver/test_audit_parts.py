@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rattler import Version
 
-from apex_channel.build.audit import check_promises
 from apex_channel.build.audit.fatbins import cuda_units, hip_units
 from apex_channel.build.audit.symbol_too_new import first_release, floor_of
 from apex_channel.plan.promises import read_promises
@@ -104,7 +103,7 @@ def test_gpu_code_is_written_as_for_cmake(stated, code):
 )
 def test_a_wrong_promise_names_its_remedy(promises, message):
     with pytest.raises(InputError, match=message):
-        check_promises(promises)
+        read_promises(promises)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,9 @@ import shlex
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
+from rattler import Version
+from rattler.exceptions import InvalidVersionError
+
 from apex_channel.channel.catalog import YANKED, Catalog, Entry, Trial, latest, top
 from apex_channel.channel.packages import Records, name_parts, rank
 from apex_channel.channel.wheels import (
@@ -20,7 +23,6 @@ from apex_channel.channel.wheels import (
 from apex_channel.net.network import UPSTREAM_CHANNEL
 from apex_channel.util.junit import OUTCOMES
 from apex_channel.util.layout import CHANNEL_NAME
-from apex_channel.util.versions import numbers
 
 PAGE = "index.html"
 PAIR, ROCM_PAIR = "apex-pytorch", "apex-rocm-pytorch"
@@ -145,7 +147,7 @@ def _wheel_tests(wheel: Wheel) -> str:
     sentences = []
     for is_short, words in ((False, "Tested with"), (True, "Passed a short check with")):
         runs = (run for run in wheel["tests"] if (run.get("by") == "build-all") == is_short)
-        if torches := sorted({str(run.get("torch")) for run in runs}, key=numbers):
+        if torches := sorted({str(run.get("torch")) for run in runs}, key=_version):
             sentences.append(f"{words} PyTorch {', '.join(torches)}.")
     return " ".join(sentences)
 
@@ -167,7 +169,7 @@ def _grid(entries: Sequence[Entry]) -> list[Html]:
     toolkits = list(dict.fromkeys(toolkit for toolkit, _ in cells))
     rows = [
         [minor, *(Html("".join(cells.get((toolkit, minor), ["·"]))) for toolkit in toolkits)]
-        for minor in sorted({minor for _, minor in cells}, key=numbers, reverse=True)
+        for minor in sorted({minor for _, minor in cells}, key=_version, reverse=True)
     ]
     return [tag("h2", "Variants"), _table(["PyTorch", *toolkits], rows, "grid")] if rows else []
 
@@ -249,7 +251,15 @@ def _is_cpu(variant: str) -> bool:
 
 
 def _order(variant: str) -> tuple[object, ...]:
-    return "-pytorch" not in variant, not _is_cpu(variant), variant[:4], numbers(variant), variant
+    return "-pytorch" not in variant, not _is_cpu(variant), _version(variant), variant
+
+
+def _version(text: str) -> Version:
+    """A record may hold any text, and that must not stop the page."""
+    try:
+        return Version(text)
+    except InvalidVersionError:
+        return Version("0")
 
 
 def _anchor(entry: Entry) -> str:

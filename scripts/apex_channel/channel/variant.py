@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from apex_channel.util.versions import Version, dotted, numbers
+from rattler import Version
 
 CUDA, ROCM = "cuda_compiler_version", "rocm_version"
 # As in cuda129_pytorch210_h1a2b3c4d_229, or in cpu_2.10_0.
@@ -26,11 +26,11 @@ class Variant:
 
     @property
     def cuda(self) -> str | None:
-        return self.values.get("cuda_compiler_version")
+        return self.values.get(CUDA)
 
     @property
     def rocm(self) -> str | None:
-        return self.values.get("rocm_version")
+        return self.values.get(ROCM)
 
     @property
     def id(self) -> str:
@@ -39,7 +39,7 @@ class Variant:
     @property
     def rank(self) -> tuple[Version, ...]:
         """Higher for a newer CUDA compiler, then toolkit, then PyTorch."""
-        return numbers(self.cuda or "0"), numbers(self.toolkit), numbers(self.pytorch)
+        return Version(self.cuda or "0"), Version(self.toolkit), Version(self.pytorch)
 
     def matches(self, glob: str) -> bool:
         """Whether `--only GLOB` names it, by its id or by its toolkit."""
@@ -56,11 +56,11 @@ def variant_of(build: str) -> Variant | None:
         return None
     values = {"toolkit": match[1], "pytorch": f"{match[2] or match[3]}.{match[4]}"}
     if named := named_version(match[1]):
-        values[named[0]] = dotted(named[1])
+        values[named[0]] = "{}.{}".format(*named[1])
     return Variant(values)
 
 
-def named_version(toolkit: str) -> tuple[str, Version] | None:
+def named_version(toolkit: str) -> tuple[str, tuple[int, ...]] | None:
     """The variant key for the version in a toolkit's name, and that version."""
     named = re.match(r"(cuda|rocm)([0-9]+)([0-9])(?![0-9])", toolkit)
     if not named:

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypedDict
 
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from rattler import Version
-
-from apex_channel.util.versions import numbers
 
 WHEELS = "wheels"
 SDIST = "sdist"  # Its id, for --only.
@@ -81,10 +80,11 @@ def later_builds(file: str, wheels: Mapping[str, Wheel]) -> list[str]:
 
 
 def _order(file: str) -> tuple[object, ...]:
-    toolkit = toolkit_of(file)
-    kind = not toolkit, toolkit != "cpu", toolkit[:4], numbers(toolkit)
-    build_tag = "".join(file.split("-")[2:-3])
-    return kind, Version(version_of(file)), numbers(build_tag)[:1], build_tag
+    """By toolkit, with the sdist last, and then as pip ranks them: by version and build tag."""
+    name, toolkit = PurePosixPath(file).name, toolkit_of(file)
+    if not toolkit:
+        return True, parse_sdist_filename(name)[1]
+    return False, toolkit != "cpu", Version(toolkit), parse_wheel_filename(name)[1:3]
 
 
 def _parts(file: str) -> re.Match[str]:

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from apex_channel import __version__
-from apex_channel.cli import build, clean, doctor, plan, sdist, use, verify, wheels
-from apex_channel.cli.publish import add_commands
+from apex_channel.cli import build, clean, doctor, plan, publish, sdist, use, verify, wheels
 from apex_channel.util.errors import DriverError, UnavailableError
 from apex_channel.util.processes import Interrupted, raise_on_signals
 
@@ -48,7 +47,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (plan, build, wheels, sdist, verify, clean, use, doctor):
+    for module in (plan, build, wheels, sdist, verify, clean, use, doctor, publish):
         module.add_command(commands)
-    add_commands(commands)
     return parser

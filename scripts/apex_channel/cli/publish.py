@@ -29,7 +29,7 @@ KINDS = "a folder, or a URL with s3://, anaconda://, prefix://, quetz:// or arti
 _say = partial(print, flush=True)
 
 
-def add_commands(commands: Commands) -> None:
+def add_command(commands: Commands) -> None:
     parser = commands.add_parser("upload", help="publish the variants and wheels that have passed")
     parser.add_argument(
         "--output",

@@ -1,16 +1,14 @@
 """What a recipe states under `extra: audit:`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 
 from apex_channel.util.errors import InputError, did_you_mean
 
 CUDA_TARGET = re.compile(r"([1-9][0-9]{1,2}[af]?)(-real|-virtual)?")
 HIP_TARGET = re.compile(r"gfx[0-9a-f]+(-[0-9]+)?(-generic)?(:[a-z]+[+-])*")
 GPU_EXAMPLES = '"80-real;90" for CUDA or "gfx90a;gfx1100" for HIP'
-SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,6 @@ def read_promises(stated: Mapping[str, object]) -> Promises:
         imports=_names(stated, "imports", "Py*"),
         requires=_names(stated, "requires", "__glibc"),
     )
-
-
-def unpromised(names: Iterable[str], globs: tuple[str, ...]) -> str:
-    """The first few names that no glob matches, as a message lists them. Empty if all match."""
-    found = sorted({name for name in names if not any(fnmatchcase(name, g) for g in globs)})
-    more = f" and {len(found) - SHOWN} more" if len(found) > SHOWN else ""
-    return ", ".join(found[:SHOWN]) + more
 
 
 def hip_target(text: str) -> str:

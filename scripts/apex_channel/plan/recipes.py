@@ -19,10 +19,10 @@ from typing import Any
 
 from rattler import MatchSpec, Platform
 
-from apex_channel.build.audit import check_promises
 from apex_channel.build.builders import BUILDERS
 from apex_channel.channel.variant import Variant
 from apex_channel.plan.inputs import Inputs
+from apex_channel.plan.promises import read_promises
 from apex_channel.plan.renders import Renderer
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import display
@@ -172,7 +172,7 @@ def _number(recipe: Any) -> int:
 def _read_promises(recipe: Any, folder: Path) -> dict[str, Any]:
     promises = (recipe.get("extra") or {}).get("audit") or {}
     try:
-        check_promises(promises)
+        read_promises(promises)
     except InputError as error:
         raise InputError(f"{display(folder / 'recipe.yaml')}: {error}") from error
     return promises

@@ -1,40 +1,22 @@
-"""Holds the files of a built package to its metadata and to its recipe's promises.
-
-Each check is a module named for the mistake that it finds. docs/audit.md describes them.
-"""
+"""Holds the files of a built package to its metadata and to its recipe's promises."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from apex_channel.build.audit import (
-    foreign_symbol,
-    leaked_symbol,
-    outside_path,
-    symbol_too_new,
-    undeclared_library,
-    unwanted_requirement,
-    wrong_gpu_code,
-)
+from apex_channel.build.audit import checks, symbol_too_new
 from apex_channel.build.audit.elf import Damaged, is_elf, read_binary
 from apex_channel.build.audit.package import Environment, Package
 from apex_channel.plan.promises import read_promises
 
-__all__ = ["audit", "check_promises"]
-
 CHECKS = (
-    wrong_gpu_code.check,
-    outside_path.check,
-    undeclared_library.check,
+    checks.wrong_gpu_code,
+    checks.outside_path,
+    checks.undeclared_library,
     symbol_too_new.check,
-    leaked_symbol.check,
-    foreign_symbol.check,
-    unwanted_requirement.check,
+    checks.leaked_symbol,
+    checks.foreign_symbol,
+    checks.unwanted_requirement,
 )
-
-
-def check_promises(promises: Mapping[str, object]) -> None:
-    """Raises InputError for a misspelt key or a wrong value."""
-    read_promises(promises)
 
 
 def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import rattler
 
 from apex_channel.build.audit.elf import Binary
+from apex_channel.channel.packages import spec_name
 from apex_channel.plan.promises import Promises
 
 ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
@@ -80,7 +81,3 @@ class Package:
             for name in among
             if any(f.rpartition("/")[2] == library for f in self.environment.files(name))
         ]
-
-
-def spec_name(spec: str) -> str:
-    return rattler.MatchSpec(spec).name.normalized

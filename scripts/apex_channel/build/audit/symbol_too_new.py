@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import rattler
 from rattler import Version
 
-from apex_channel.build.audit.package import Package, spec_name
+from apex_channel.build.audit.package import Package
+from apex_channel.channel.packages import spec_name
 
 # The newest symbol version of each major release of gcc. Major releases are all that the
 # compilers' run exports tell apart.

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from email import message_from_bytes
 from pathlib import Path
 
-from apex_channel.build.audit import leaked_symbol, manylinux, outside_path, wrong_gpu_code
+from apex_channel.build.audit import manylinux
+from apex_channel.build.audit.checks import GLIBC as GLIBC_LIBRARY
+from apex_channel.build.audit.checks import leaked_symbol, outside_path, wrong_gpu_code
 from apex_channel.build.audit.elf import Binary, Damaged, is_elf, read_binary
 from apex_channel.build.audit.package import Environment, Package
-from apex_channel.build.audit.undeclared_library import GLIBC as GLIBC_LIBRARY
 from apex_channel.build.pack import LIBRARIES
 from apex_channel.plan.promises import read_promises
 from apex_channel.plan.wheels import WheelPlan
@@ -96,7 +97,7 @@ def check_library(
         return
     if binary:
         package = Package(_Unpacked(root), name, [binary], promises)
-        for check in (wrong_gpu_code.check, outside_path.check, leaked_symbol.check):
+        for check in (wrong_gpu_code, outside_path, leaked_symbol):
             yield from check(package)
         yield from _beyond_manylinux(binary, provided)
 
