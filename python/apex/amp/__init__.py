@@ -3,7 +3,8 @@
 from apex.amp import _initialize
 
 # As in Apex, the object hides the module of the same name.
-from apex.amp._amp_state import _amp_state, master_params
+from apex.amp._amp_state import _amp_state
+from apex.amp._optimizer import master_params
 from apex.amp.amp import (
     bfloat16_function,
     float_function,

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 if TYPE_CHECKING:
     from apex.amp._properties import Properties
@@ -32,13 +30,3 @@ def maybe_print(msg: str, rank0: bool = False) -> None:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if _amp_state.verbosity > 0 and not (rank0 and distributed and torch.distributed.get_rank()):
         print(msg)
-
-
-def master_params(optimizer: Any) -> Iterator[Tensor]:
-    """Yield the tensors that the optimizer updates. Clip the gradients of these."""
-    from apex.amp._optimizer import find_stash  # that module imports this one
-
-    if stash := find_stash(optimizer):
-        stash.follow_model()
-    for group in optimizer.param_groups:
-        yield from group["params"]

@@ -45,6 +45,14 @@ def find_stash(optimizer: Any) -> Stash | None:
     return None if optimizer is None else optimizer._amp_stash
 
 
+def master_params(optimizer: Any) -> Iterator[Tensor]:
+    """Yield the tensors that the optimizer updates. Clip the gradients of these."""
+    if stash := find_stash(optimizer):
+        stash.follow_model()
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
 class Stash:
     """An optimizer's `_amp_stash`. Constructing it replaces some of the optimizer's methods."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +10,12 @@ from torch import Tensor
 from apex.optimizers._batches import Group, State
 from apex.optimizers._settings import FOREIGN, complete
 
-if TYPE_CHECKING:
-    from apex.optimizers._base import FusedOptimizer
-
 Checkpoint = dict[str, Any]
 MASTER = "master_param"
 
 
-def load(optimizer: FusedOptimizer, checkpoint: Checkpoint, load_by_torch: Any) -> None:
+def load(optimizer: Any, checkpoint: Checkpoint, load_by_torch: Any) -> None:
+    """The optimizer adapts it with its `_fit_group`, `_take_state` and `_receive`."""
     # torch would cast the state to its parameter's dtype, and check no shape, so the tensors go
     # round it. The hooks run after the user's pre-hooks and before the user's post-hooks.
     kept: dict[Tensor, State] = {}
