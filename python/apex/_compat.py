@@ -25,6 +25,16 @@ def outside_old_graphs(function: F) -> F:
 
 is_compiling = torch._utils.is_compiling if torch_is_before(2, 3) else torch.compiler.is_compiling
 
+HAS_DTENSOR = not torch_is_before(2, 5)
+
+if torch_is_before(2, 5):
+
+    def are_transforms_active() -> bool:
+        return not is_compiling() and torch._C._are_functorch_transforms_active()
+
+else:
+    are_transforms_active = torch._C._are_functorch_transforms_active
+
 if torch_is_before(2, 4):
 
     def is_autocast_enabled(device: str) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch import norm as _layers
 
-_forward = _ops.norm_forward.default
-_backward = _ops.norm_backward.default
+_forward = _layers.forward.call
+_backward = _layers.backward.call
 # To work back from the output is to divide by the weights. Those nearer zero count as this.
 _LEAST_WEIGHT = 1e-5
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch.swiglu import either_pass as _swiglu
 
 
 def forward(x: Tensor, bias: Tensor | None) -> Tensor:
-    return _ops.swiglu.default(x, bias, None)
+    return _swiglu.call(x, bias, None)
 
 
 def backward(dy: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     """Return dx. Its sum over the leading axes is the gradient of the bias."""
     if dy is None:
         raise TypeError("fused_bias_swiglu: the output's gradient is None, but a tensor is needed.")
-    return _ops.swiglu.default(x, bias, dy)
+    return _swiglu.call(x, bias, dy)

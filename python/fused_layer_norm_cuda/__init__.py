@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch import norm as _layers
 
-_forward = _ops.norm_forward.default
-_backward = _ops.norm_backward.default
+_forward = _layers.forward.call
+_backward = _layers.backward.call
 
 
 def forward(x: Tensor, shape: Sequence[int], eps: float) -> list[Tensor]:

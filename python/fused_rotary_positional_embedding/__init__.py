@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch import rope as _layers
 from apex.transformer.functional._rope_forms import as_sequence, image_tables, packed_as_batch
 
-_rope = _ops.rope.default
+_rope = _layers.either_pass.call
 
 
 def forward(x: Tensor, freqs: Tensor, transpose_output: bool) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch import softmax as _layers
 from scaled_softmax_cuda import backward
 
 __all__ = ["backward", "forward", "get_batch_per_block"]
@@ -12,7 +12,7 @@ __all__ = ["backward", "forward", "get_batch_per_block"]
 
 def forward(x: Tensor, mask: Tensor | None, scale: float | Tensor) -> Tensor:
     """Where the mask is set the result is 0, even if that is a whole row."""
-    return _ops.softmax_forward.default(x, mask, float(scale), False)
+    return _layers.forward.call(x, mask, float(scale), False)
 
 
 def get_batch_per_block(queries: int, keys: int, batch: int, heads: int) -> int:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
+from apex._dispatch import softmax as _layers
 
 
 def forward(x: Tensor, scale: float | Tensor) -> Tensor:
-    return _ops.softmax_forward.default(x, None, float(scale), True)
+    return _layers.forward.call(x, None, float(scale), True)
 
 
 def backward(dy: Tensor, y: Tensor, scale: float | Tensor) -> Tensor:
     """Return dx."""
-    return _ops.softmax_backward.default(dy, y, float(scale), True)
+    return _layers.backward.call(dy, y, float(scale), True)

@@ -9,14 +9,14 @@ from __future__ import annotations
 from torch import Tensor
 
 import apex
-from apex._ops import ops as _ops
+from apex._dispatch import cross_entropy as _layers
 
 __version__ = apex.__version__
 
 
 def forward(logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool) -> list[Tensor]:
     """Return each row's [loss, logsumexp]. The latter has the logits' dtype, or else is fp32."""
-    loss, lse = _ops.cross_entropy_forward.default(logits, labels, smoothing, -1)
+    loss, lse = _layers.forward.call(logits, labels, smoothing, -1)
     return [loss, lse if half_to_float else lse.to(logits.dtype)]
 
 
@@ -24,4 +24,4 @@ def backward(
     dloss: Tensor, logits: Tensor, lse: Tensor, labels: Tensor, smoothing: float
 ) -> Tensor:
     """Return the gradient of the logits."""
-    return _ops.cross_entropy_backward.default(dloss, logits, lse, labels, smoothing, -1)
+    return _layers.backward.call(dloss, logits, lse, labels, smoothing, -1)

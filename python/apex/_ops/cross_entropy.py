@@ -14,7 +14,7 @@ from apex._ops._registry import define
 from apex._ops._tensors import Operands, aligned, arithmetic_of, dense, has_work, in_kernel
 
 
-def _checked(logits: Tensor, labels: Tensor, smoothing: float) -> Operands:
+def checked(logits: Tensor, labels: Tensor, smoothing: float) -> Operands:
     operands = Operands("cross entropy", "logits", logits)
     operands.present("labels", labels)
     if logits.dim() != 2 or logits.shape[1] == 0 or labels.shape != logits.shape[:1]:
@@ -34,7 +34,7 @@ def _describe(call: Call, logits: Tensor, labels: Tensor, lse: Tensor, *settings
     return _abi.CrossEntropy(*logits.shape, *arrays, *settings)
 
 
-def _sorted_out(labels: Tensor, classes: int, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
+def sorted_out(labels: Tensor, classes: int, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return a column for each row, the rows that do not count, and those past the last class."""
     columns = labels.clamp(0, classes - 1).unsqueeze(1)
     return columns, (labels < 0) | (labels == ignored), labels >= classes
@@ -45,7 +45,7 @@ def cross_entropy_forward(
     logits: Tensor, labels: Tensor, smoothing: float, ignored: int
 ) -> tuple[Tensor, Tensor]:
     """Return the losses, and the logarithm of each row's sum of exponentials."""
-    _checked(logits, labels, smoothing)
+    checked(logits, labels, smoothing)
     arithmetic = arithmetic_of(logits.dtype)
     loss, lse = (logits.new_empty(labels.shape, dtype=arithmetic) for _ in range(2))
     if not has_work(logits):
@@ -56,7 +56,7 @@ def cross_entropy_forward(
         call.run("apex_cross_entropy_forward", settings, loss.data_ptr())
         return loss, lse
     wide = logits.to(arithmetic)
-    columns, uncounted, too_large = _sorted_out(labels, logits.shape[1], ignored)
+    columns, uncounted, too_large = sorted_out(labels, logits.shape[1], ignored)
     lse.copy_(wide.logsumexp(1))
     loss.copy_(lse).sub_(wide.gather(1, columns).squeeze(1), alpha=1 - smoothing)
     if smoothing:
@@ -71,7 +71,7 @@ def cross_entropy_forward(
 def cross_entropy_backward(
     dloss: Tensor, logits: Tensor, lse: Tensor, labels: Tensor, smoothing: float, ignored: int
 ) -> Tensor:
-    operands = _checked(logits, labels, smoothing)
+    operands = checked(logits, labels, smoothing)
     operands.floating("the loss's gradient", dloss, labels.shape)
     operands.floating("the log-sum-exp", lse, labels.shape)
     dx = logits.new_empty(logits.shape)
@@ -85,7 +85,7 @@ def cross_entropy_backward(
         arrays = call.address(aligned(dloss)), call.array(dx)
         call.run("apex_cross_entropy_backward", settings, *arrays)
         return dx
-    columns, uncounted, too_large = _sorted_out(labels, logits.shape[1], ignored)
+    columns, uncounted, too_large = sorted_out(labels, logits.shape[1], ignored)
     slopes = (logits.to(arithmetic) - lse.unsqueeze(1)).exp_()
     if smoothing:
         slopes.sub_(smoothing / logits.shape[1])

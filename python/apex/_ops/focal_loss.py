@@ -19,7 +19,7 @@ _PARAMETERS = (
 )
 
 
-def _checked(
+def checked(
     logits: Tensor,
     targets: Tensor,
     divisor: Tensor,
@@ -76,7 +76,7 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @define(f"({_PARAMETERS}) -> Tensor", save, backward)
 def focal_loss(logits: Tensor, *rest: Any) -> Tensor:
-    _checked(logits, *rest)
+    checked(logits, *rest)
     loss = logits.new_empty((), dtype=arithmetic_of(logits.dtype))
     if not has_work(logits):
         return loss.zero_()
@@ -87,7 +87,7 @@ def focal_loss(logits: Tensor, *rest: Any) -> Tensor:
 
 @define(f"(Tensor dloss, {_PARAMETERS}) -> Tensor")
 def focal_loss_backward(dloss: Tensor, logits: Tensor, *rest: Any) -> Tensor:
-    _checked(logits, *rest).floating("the loss's gradient", dloss, ())
+    checked(logits, *rest).floating("the loss's gradient", dloss, ())
     if not has_work(logits):
         return logits.new_empty(logits.shape)
     call = Call(logits.device)

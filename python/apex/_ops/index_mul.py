@@ -13,7 +13,7 @@ from apex._ops._registry import define, ops
 from apex._ops._tensors import Operands, arithmetic_of, dense, has_work
 
 
-def _checked(a: Tensor, b: Tensor, index: Tensor) -> Operands:
+def checked(a: Tensor, b: Tensor, index: Tensor) -> Operands:
     operands = Operands("index_mul_2d", "in1", a)
     operands.ranked("in1", a, "table rows", "columns")
     operands.integral("idx1", index)
@@ -67,7 +67,7 @@ def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @define("(Tensor table, Tensor b, Tensor index) -> Tensor", _save, _gather_backward)
 def index_mul_gather(table: Tensor, b: Tensor, index: Tensor) -> Tensor:
-    _checked(table, b, index)
+    checked(table, b, index)
     dtype = torch.promote_types(table.dtype, b.dtype)
     if not has_work(b):
         return b.new_empty(b.shape, dtype=dtype)
@@ -82,7 +82,7 @@ def index_mul_gather(table: Tensor, b: Tensor, index: Tensor) -> Tensor:
 
 @define("(Tensor a, Tensor b, Tensor index, SymInt table_rows) -> Tensor", _save, _scatter_backward)
 def index_mul_scatter(a: Tensor, b: Tensor, index: Tensor, table_rows: int) -> Tensor:
-    _checked(a, b, index).shaped("the gradient", a, b.shape)
+    checked(a, b, index).shaped("the gradient", a, b.shape)
     out = b.new_empty((table_rows, b.shape[1]), dtype=torch.promote_types(a.dtype, b.dtype))
     if not has_work(out) or not has_work(b):
         return out.zero_()

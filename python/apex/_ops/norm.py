@@ -148,6 +148,19 @@ def norm_backward(
     return results
 
 
+def in_torch(
+    x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> list[Tensor]:
+    """The formula of `norm_forward`, in the arithmetic's dtype."""
+    _checked(x, shape, weight, bias, rms)
+    wide, axes = x.to(_arithmetic(x, weight, bias)), tuple(range(-len(shape), 0))
+    means = [] if rms else [wide.mean(axes, True)]
+    centred = wide if rms else wide - means[0]
+    invvar = (centred.square().mean(axes, True) + eps).rsqrt()
+    y = centred * invvar if weight is None else centred * invvar * weight
+    return [y if bias is None else y + bias, *[each.flatten() for each in (*means, invvar)]]
+
+
 def _differentiable_gradients(
     dy: Tensor,
     x: Tensor,

@@ -21,7 +21,7 @@ from apex._ops._tensors import (
 )
 
 
-def _check(
+def check(
     x: Tensor, table: Tensor, sines: Tensor | None, offsets: Tensor | None, blocks: int
 ) -> None:
     operands = Operands("fused RoPE", "the input", x)
@@ -55,11 +55,11 @@ def _check(
         )
 
 
-def _rows(table: Tensor, starts: Tensor | None, x: Tensor) -> Tensor:
-    """Return the row of a table for each step along the input's first axis."""
+def rows_of(table: Tensor, starts: Tensor | None, x: Tensor, first: int = 0) -> Tensor:
+    """Return a table's row for each step along the input's first axis, counted from `first`."""
     if starts is None:
-        return table[: len(x)].to(arithmetic_of(x.dtype))
-    tokens = torch.arange(len(x), dtype=starts.dtype, device=starts.device)
+        return table[first : first + len(x)].to(arithmetic_of(x.dtype))
+    tokens = torch.arange(first, first + len(x), dtype=starts.dtype, device=starts.device)
     sequences = torch.searchsorted(starts, tokens, right=True).sub_(1).clamp_min_(0)
     positions = tokens - starts.index_select(0, sequences)
     known = positions.clamp(0, len(table) - 1)
@@ -102,7 +102,7 @@ def rope(
     Its channels form `blocks` blocks, whose halves turn with each other. With `batch_first` the
     result lies in memory as [b, s, h, d].
     """
-    _check(x, table, sines, offsets, blocks)
+    check(x, table, sines, offsets, blocks)
     s, b, h, d = x.shape
     y = x.new_empty((b, s, h, d)).transpose_(0, 1) if batch_first else x.new_empty(x.shape)
     if not has_work(x):
@@ -112,8 +112,8 @@ def rope(
     half = rotated // (2 * blocks)
     starts = None if offsets is None else aligned(offsets.int())
     if not in_kernel(x):
-        rows = _rows(table, starts, x)
-        cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, _rows(sines, starts, x))
+        rows = rows_of(table, starts, x)
+        cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, rows_of(sines, starts, x))
         _in_torch(x, cos, sin, half, transposed, y)
         return y
 

@@ -42,6 +42,12 @@ def _check_mask(operands: Operands, x: Tensor, mask: Tensor) -> None:
         )
 
 
+def check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
+    operands = _checked("the input", x, causal)
+    if mask is not None:
+        _check_mask(operands, x, mask)
+
+
 def in_torch(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     """The formula, in the arithmetic's dtype. Exporters can trace it."""
     scores = x.to(arithmetic_of(x.dtype)) * scale
@@ -59,9 +65,7 @@ def in_torch(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tens
 
 @define("(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor")
 def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    operands = _checked("the input", x, causal)
-    if mask is not None:
-        _check_mask(operands, x, mask)
+    check(x, mask, causal)
     y = x.new_empty(x.shape)
     if not has_work(x):
         return y

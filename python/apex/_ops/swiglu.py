@@ -10,6 +10,22 @@ from apex._ops._registry import define
 from apex._ops._tensors import Operands, aligned, arithmetic_of, has_work, in_kernel
 
 
+def check(x: Tensor, bias: Tensor | None, dy: Tensor | None) -> None:
+    operands = Operands("fused_bias_swiglu", "the input", x)
+    if x.dim() == 0 or x.shape[-1] % 2 != 0:
+        raise operands.error(
+            f"the input has shape {list(x.shape)}. Its last size must be even, since that axis is "
+            "halved."
+        )
+    width = x.shape[-1]
+    if dy is not None:
+        operands.floating("the output's gradient", dy, (*x.shape[:-1], width // 2))
+    if bias is not None:
+        operands.floating("bias", bias)
+        if bias.shape[-1:] != (width,) or bias.numel() != width:
+            operands.shaped("bias", bias, (width,))
+
+
 def _in_torch(x: Tensor, dy: Tensor | None, result: Tensor) -> None:
     a, b = x.chunk(2, -1)
     gate = a.sigmoid()
@@ -24,20 +40,9 @@ def _in_torch(x: Tensor, dy: Tensor | None, result: Tensor) -> None:
 @define("(Tensor x, Tensor? bias, Tensor? dy) -> Tensor")
 def swiglu(x: Tensor, bias: Tensor | None, dy: Tensor | None) -> Tensor:
     """Return y, or the gradient of x if there is a dy."""
-    operands = Operands("fused_bias_swiglu", "the input", x)
-    if x.dim() == 0 or x.shape[-1] % 2 != 0:
-        raise operands.error(
-            f"the input has shape {list(x.shape)}. Its last size must be even, since that axis is "
-            "halved."
-        )
+    check(x, bias, dy)
     width = x.shape[-1]
     halved = (*x.shape[:-1], width // 2)
-    if dy is not None:
-        operands.floating("the output's gradient", dy, halved)
-    if bias is not None:
-        operands.floating("bias", bias)
-        if bias.shape[-1:] != (width,) or bias.numel() != width:
-            operands.shaped("bias", bias, (width,))
     result = x.new_empty(halved if dy is None else x.shape)
     if not has_work(x):
         return result

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from apex._dispatch import RoutedFunction
 from apex._ops import ops
 from apex.fused_dense import _passes
 from apex.mlp._layers import NONE, autocast, listed, needs_plain_torch, run, wanted_of
@@ -28,7 +29,7 @@ def fused_dense_gelu_dense_function(
     input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
 ) -> Tensor:
     """Return a dense layer of the GELU of a dense layer."""
-    if torch.is_grad_enabled() or needs_plain_torch():
+    if torch.is_grad_enabled() or needs_plain_torch(input):
         hidden = _passes.gelu(fused_dense_function(input, weight1, bias1))
     else:
         input, (weight1,), biases = autocast(input, [weight1], listed(bias1))
@@ -36,7 +37,9 @@ def fused_dense_gelu_dense_function(
     return fused_dense_function(hidden, weight2, bias2)
 
 
-class FusedDenseFunc(torch.autograd.Function):
+class FusedDenseFunc(RoutedFunction):
+    _function: ClassVar[Any] = staticmethod(fused_dense_function)
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.wanted = wanted_of(ctx, input, weight, bias)
@@ -50,6 +53,8 @@ class FusedDenseFunc(torch.autograd.Function):
 
 
 class DenseNoBiasFunc(FusedDenseFunc):
+    _function = staticmethod(dense_no_bias_function)
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:  # type: ignore[override]
         ctx.wanted = wanted_of(ctx, input, weight)
@@ -62,7 +67,9 @@ def _dense_forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None)
     return _passes.dense(input, weight, biases)
 
 
-class FusedDenseGeluDenseFunc(torch.autograd.Function):
+class FusedDenseGeluDenseFunc(RoutedFunction):
+    _function = staticmethod(fused_dense_gelu_dense_function)
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from apex._compat import get_autocast_dtype, is_autocast_enabled, is_compiling
+from apex._dispatch import is_special
 from apex._ops import operator, ops
 from apex._ops.mlp import NONE, RELU, check_activation
 
@@ -46,19 +46,14 @@ def autocast(input: Tensor, *lists: list[Tensor]) -> tuple[Any, ...]:
     return cast(input), *([cast(t) for t in tensors] for tensors in lists)
 
 
-def needs_plain_torch() -> bool:
-    """Exporters know only torch's operators, and our autograd class has only a backward."""
-    return (
-        is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+def needs_plain_torch(input: Tensor) -> bool:
+    """Exporters, DTensors and nested tensors know torch's operators, and transforms their rules."""
+    return is_compiling() or torch._C._is_tracing() or is_special(input)
 
 
 def run(input: Tensor, weights: list[Tensor], biases: list[Tensor], activation: int) -> Tensor:
     """Return the last layer's output, with autocast and autograd."""
-    if not needs_plain_torch():
+    if not needs_plain_torch(input):
         return _mlp(*autocast(input, weights, biases), activation)
     check_activation(activation)
     for layer, weight in enumerate(weights):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from apex._dispatch import RoutedFunction
 from apex._ops import ops
 from apex.mlp import _layers
 
@@ -22,8 +23,10 @@ def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     return _layers.run(*_layers.split(bias, args), activation)
 
 
-class MlpFunction(torch.autograd.Function):
+class MlpFunction(RoutedFunction):
     """`mlp_function` as an autograd class."""
+
+    _function, _input_at = staticmethod(mlp_function), 2
 
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:

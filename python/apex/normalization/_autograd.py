@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from apex._ops import ops
+from apex._dispatch import RoutedFunction
+from apex._dispatch import norm as _layers
 
 
 def _forward(
@@ -25,7 +26,7 @@ def _forward(
     rms: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    output, *statistics = ops.norm_forward.default(input, shape, *parameters, eps, rms, dtype)
+    output, *statistics = _layers.forward.call(input, shape, *parameters, eps, rms, dtype)
     mean = None if rms or memory_efficient else statistics[0]
     ctx.save_for_backward(mean, statistics[-1], output if memory_efficient else input, *parameters)
     ctx.normalized_shape, ctx.eps, ctx.memory_efficient = shape, eps, memory_efficient
@@ -36,13 +37,32 @@ def _backward(ctx: Any, grad: Tensor, rms: bool) -> tuple[Tensor, Tensor | None,
     """Return the gradients of the input, the weight and the bias."""
     mean, invvar, saved, weight, bias = ctx.saved_tensors
     settings = ctx.eps, rms, ctx.memory_efficient, True
-    grads = ops.norm_backward.default(
+    grads = _layers.backward.call(
         grad, mean, invvar, saved, ctx.normalized_shape, weight, bias, *settings
     )
     return grads[0], None if weight is None else grads[1], None if bias is None else grads[-1]
 
 
-class FusedLayerNormFunction(torch.autograd.Function):
+def _function_of(parameters: int, rms: bool = False, mixed: bool = False) -> Any:
+    """Return the function of a class that takes the input, so many parameters, and the rest."""
+
+    def function(input: Tensor, *rest: Any, **options: Any) -> Tensor:
+        weight, bias = (*rest[:parameters], None, None)[:2]
+
+        def finish(
+            normalized_shape: Sequence[int], eps: float, memory_efficient: bool = False
+        ) -> Tensor:
+            settings = eps, rms, weight.dtype if mixed else None, memory_efficient
+            return _layers.norm.call(input, normalized_shape, weight, bias, *settings)
+
+        return finish(*rest[parameters:], **options)
+
+    return staticmethod(function)
+
+
+class FusedLayerNormFunction(RoutedFunction):
+    _function = _function_of(0)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -59,7 +79,9 @@ class FusedLayerNormFunction(torch.autograd.Function):
         return *_backward(ctx, grad_output, rms=False)[:1], None, None, None
 
 
-class FusedLayerNormAffineFunction(torch.autograd.Function):
+class FusedLayerNormAffineFunction(RoutedFunction):
+    _function = _function_of(2)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -79,6 +101,8 @@ class FusedLayerNormAffineFunction(torch.autograd.Function):
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
+    _function = _function_of(2, mixed=True)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -94,7 +118,9 @@ class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
         )
 
 
-class FusedRMSNormFunction(torch.autograd.Function):
+class FusedRMSNormFunction(RoutedFunction):
+    _function = _function_of(0, rms=True)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -111,7 +137,9 @@ class FusedRMSNormFunction(torch.autograd.Function):
         return *_backward(ctx, grad_output, rms=True)[:1], None, None, None
 
 
-class FusedRMSNormAffineFunction(torch.autograd.Function):
+class FusedRMSNormAffineFunction(RoutedFunction):
+    _function = _function_of(1, rms=True)
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -132,6 +160,8 @@ class FusedRMSNormAffineFunction(torch.autograd.Function):
 
 
 class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
+    _function = _function_of(1, rms=True, mixed=True)
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
-from apex._ops import operator
-
-_norm = operator("norm")
+from apex._dispatch import is_ordinary
+from apex._dispatch.norm import norm
 
 
 def _apply(
@@ -23,11 +22,12 @@ def _apply(
     mixed: bool = False,
 ) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else shape
+    run = norm.run if is_ordinary(input) else norm.call
     if _casts_the_result(input):
-        return _norm(input.float(), shape, weight, bias, eps, rms, None, memory_efficient).half()
+        return run(input.float(), shape, weight, bias, eps, rms, None, memory_efficient).half()
     input, weight, bias = _cast_if_autocast_enabled(input, weight, bias)
     dtype = weight.dtype if mixed and weight is not None else None
-    return _norm(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
+    return run(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
 
 
 def fused_layer_norm(

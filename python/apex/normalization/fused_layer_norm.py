@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
-from apex._compat import is_compiling
+from apex._compat import HAS_DTENSOR, is_compiling
+from apex._dispatch import Layer, is_ordinary, is_wrapped
+from apex._dispatch import norm as _layers
 from apex._ops.norm import norm as _norm
 from apex.normalization._autograd import (
     FusedLayerNormAffineFunction,
@@ -49,6 +51,8 @@ __all__ = [
 ]
 
 _Shape = Union[int, Sequence[int]]
+_Device = Union[torch.device, str, int, None]
+_Dtype = Optional[torch.dtype]
 
 
 def _output_dtype(input: Tensor, weight: Optional[Tensor], rms: bool, mixed: bool) -> torch.dtype:
@@ -60,7 +64,7 @@ def _output_dtype(input: Tensor, weight: Optional[Tensor], rms: bool, mixed: boo
 
 
 def _is_eager() -> bool:
-    return not (is_compiling() or torch.jit.is_tracing())
+    return not (is_compiling() or torch._C._is_tracing())
 
 
 def _is_usual(
@@ -83,6 +87,9 @@ def _normalize(
 ) -> Tensor:
     """Run the kernel on a GPU. Elsewhere, and for a tracer or compiler, run plain PyTorch."""
     if not torch.jit.is_scripting():
+        ordinary = is_ordinary(input)
+        if not ordinary and is_wrapped(input) and (HAS_DTENSOR or input.is_cuda or input.is_nested):
+            return _unwrapping.call(input, shape, weight, bias, eps, memory_efficient, rms, mixed)
         if input.is_cuda:
             if torch.is_autocast_enabled():
                 if _casts_the_result(input):
@@ -93,7 +100,8 @@ def _normalize(
             if _is_eager():
                 same = weight is None or weight.dtype is input.dtype
                 dtype = None if same else _output_dtype(input, weight, rms, mixed)
-                return _norm(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
+                run = _norm if ordinary else _layers.norm.call
+                return run(input, shape, weight, bias, eps, rms, dtype, memory_efficient)
         elif not rms and _is_eager() and _is_usual(input, shape, weight, bias):
             # The same result as below, without the time that its steps cost.
             output = torch.layer_norm(input, shape, weight, bias, eps)
@@ -103,6 +111,9 @@ def _normalize(
     else:
         output = plain_layer_norm(input, shape, weight, bias, eps)
     return output.to(_output_dtype(input, weight, rms, mixed))
+
+
+_unwrapping = Layer("fused norm", _normalize, _layers.axes, _normalize)
 
 
 class _FusedNorm(nn.Module):
@@ -116,10 +127,11 @@ class _FusedNorm(nn.Module):
         self.elementwise_affine = elementwise_affine
         self.memory_efficient = memory_efficient
 
-    def _add_parameters(self, *names: str) -> None:
-        for name in names:
-            values = torch.empty(self.normalized_shape)
-            self.register_parameter(name, nn.Parameter(values) if self.elementwise_affine else None)
+    def _add_parameter(self, name: str, wanted: bool, device: _Device, dtype: _Dtype) -> None:
+        parameter = None
+        if wanted and self.elementwise_affine:
+            parameter = nn.Parameter(torch.empty(self.normalized_shape, device=device, dtype=dtype))
+        self.register_parameter(name, parameter)
 
     def extra_repr(self) -> str:
         return (
@@ -140,9 +152,14 @@ class FusedLayerNorm(_FusedNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         memory_efficient: bool = False,
+        *,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: _Dtype = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, memory_efficient)
-        self._add_parameters("weight", "bias")
+        self._add_parameter("weight", True, device, dtype)
+        self._add_parameter("bias", bias, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -165,9 +182,12 @@ class FusedRMSNorm(_FusedNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         memory_efficient: bool = False,
+        *,
+        device: _Device = None,
+        dtype: _Dtype = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, memory_efficient)
-        self._add_parameters("weight")
+        self._add_parameter("weight", True, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -196,10 +216,15 @@ class MixedFusedLayerNorm(FusedLayerNorm):
         eps: float = 1e-5,
         *,
         memory_efficient: bool = False,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: _Dtype = None,
         **kwargs: Any,
     ) -> None:
         _require_affine("FusedLayerNorm", kwargs)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
+        super().__init__(
+            normalized_shape, eps, True, memory_efficient, bias=bias, device=device, dtype=dtype
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         shape, efficient = self.normalized_shape, self.memory_efficient
@@ -215,10 +240,12 @@ class MixedFusedRMSNorm(FusedRMSNorm):
         eps: float = 1e-5,
         *,
         memory_efficient: bool = False,
+        device: _Device = None,
+        dtype: _Dtype = None,
         **kwargs: Any,
     ) -> None:
         _require_affine("FusedRMSNorm", kwargs)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
+        super().__init__(normalized_shape, eps, True, memory_efficient, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         shape, efficient = self.normalized_shape, self.memory_efficient

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops import ops
+from apex._dispatch import RoutedFunction
+from apex._dispatch import contrib as _layers
 from apex._ops.focal_loss import backward, save
 
 __all__ = ["FocalLoss", "focal_loss"]
@@ -16,7 +17,8 @@ __all__ = ["FocalLoss", "focal_loss"]
 def _divisor(number: Tensor | float, logits: Tensor) -> Tensor:
     if isinstance(number, Tensor):
         return number.detach()
-    return logits.new_full((), number, dtype=torch.promote_types(logits.dtype, torch.float32))
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    return torch.full((), number, dtype=dtype, device=logits.device)
 
 
 def focal_loss(
@@ -34,11 +36,13 @@ def focal_loss(
     `num_real_classes` on are padding.
     """
     tensors = cls_output, cls_targets_at_level, _divisor(num_positive_sum, cls_output)
-    return ops.focal_loss.default(*tensors, num_real_classes, alpha, gamma, label_smoothing)
+    return _layers.focal_loss.call(*tensors, num_real_classes, alpha, gamma, label_smoothing)
 
 
-class FocalLoss(torch.autograd.Function):
+class FocalLoss(RoutedFunction):
     """`focal_loss` as an autograd class."""
+
+    _function = staticmethod(focal_loss)
 
     @staticmethod
     def forward(
@@ -54,7 +58,7 @@ class FocalLoss(torch.autograd.Function):
         tensors = cls_output, cls_targets_at_level, _divisor(num_positive_sum, cls_output)
         inputs = *tensors, num_real_classes, alpha, gamma, label_smoothing
         save(ctx, inputs)
-        return ops.focal_loss.default(*inputs)
+        return _layers.focal_loss.call(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from apex._dispatch import Axes, Layer, is_wrapped
 from apex._ops import operator
 from apex.mlp._layers import needs_plain_torch
 
@@ -13,6 +16,40 @@ __all__ = ["GroupNorm"]
 
 _ACTIVATIONS = ("", "silu", "swish")
 _group_norm = operator("group_norm")
+
+
+def _in_plain_torch(
+    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool
+) -> Tensor:
+    if not input.is_floating_point():
+        raise RuntimeError(
+            f"GroupNorm: the input is {input.dtype}. Use float32, float16, bfloat16 or float64."
+        )
+    parameters, dtype = (weight, bias), input.dtype
+    for parameter in parameters:
+        dtype = dtype if parameter is None else torch.promote_types(dtype, parameter.dtype)
+    weight, bias = (None if p is None else p.to(dtype) for p in parameters)
+    # For a channels-last CPU input that needs no gradient, older PyTorch's backward crashes.
+    dense = input.to(dtype).contiguous()
+    output = torch.group_norm(dense, groups, weight, bias, eps)
+    output = (functional.silu(output) if silu else output).to(input.dtype)
+    if input.dim() > 2 and input.stride(1) == 1:
+        last = input.dim() - 1
+        return output.movedim(1, last).contiguous().movedim(last, 1)
+    return output
+
+
+def _run(input: Tensor, *rest: Any) -> Tensor:
+    if input.is_cuda and input.stride(1) == 1 and not needs_plain_torch(input):
+        return _group_norm(input, *rest)
+    return _in_plain_torch(input, *rest)
+
+
+def _axes(*_: Any) -> Axes:
+    return Axes({0: (0,)}, [(0,)])
+
+
+_layer = Layer("GroupNorm", _run, _axes, _in_plain_torch, nests=False)
 
 
 class GroupNorm(nn.Module):
@@ -60,28 +97,8 @@ class GroupNorm(nn.Module):
                 f"GroupNorm: the input has shape {list(input.shape)}, but must have shape "
                 f"[batch, {self.num_channels}, ...]. Channels-last is a matter of strides only."
             )
-        if input.is_cuda and input.stride(1) == 1 and not needs_plain_torch():
-            silu = bool(self.act)
-            return _group_norm(input, self.num_groups, self.weight, self.bias, self.eps, silu)
-        return self._in_plain_torch(input)
-
-    def _in_plain_torch(self, input: Tensor) -> Tensor:
-        if not input.is_floating_point():
-            raise RuntimeError(
-                f"GroupNorm: the input is {input.dtype}. Use float32, float16, bfloat16 or float64."
-            )
-        parameters, dtype = (self.weight, self.bias), input.dtype
-        for parameter in parameters:
-            dtype = dtype if parameter is None else torch.promote_types(dtype, parameter.dtype)
-        weight, bias = (None if p is None else p.to(dtype) for p in parameters)
-        # For a channels-last CPU input that needs no gradient, older PyTorch's backward crashes.
-        dense = input.to(dtype).contiguous()
-        output = torch.group_norm(dense, self.num_groups, weight, bias, self.eps)
-        output = (functional.silu(output) if self.act else output).to(input.dtype)
-        if input.dim() > 2 and input.stride(1) == 1:
-            last = input.dim() - 1
-            return output.movedim(1, last).contiguous().movedim(last, 1)
-        return output
+        run = _layer.call if type(input) is not Tensor and is_wrapped(input) else _run
+        return run(input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act))
 
     def extra_repr(self) -> str:
         settings = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

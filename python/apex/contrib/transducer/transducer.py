@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from apex._ops import ops
+from apex._dispatch.contrib import joint, transducer_loss
 
 __all__ = ["TransducerJoint", "TransducerLoss"]
 
@@ -56,9 +56,7 @@ class TransducerJoint(nn.Module):
                 "With pack_output=True, pass batch_offset=torch.cumsum(f_len * g_len, 0), and its "
                 "last value as packed_batch."
             )
-        output = ops.transducer_joint.default(
-            f, g, f_len, g_len, batch_offset, packed_batch, bool(self.relu)
-        )
+        output = joint.call(f, g, f_len, g_len, batch_offset, packed_batch, bool(self.relu))
         mask = None
         if self.dropout and self.training:
             output, mask = torch.native_dropout(output, self.dropout_prob, True)
@@ -98,7 +96,7 @@ class TransducerLoss(nn.Module):
             raise ValueError(
                 "With packed_input=True, pass batch_offset=torch.cumsum(f_len * (y_len + 1), 0)."
             )
-        losses, nodes = ops.transducer_loss.default(x, label, f_len, y_len, batch_offset, blank_idx)
+        losses, nodes = transducer_loss.call(x, label, f_len, y_len, batch_offset, blank_idx)
         if debug_list is not None and not debug_list:
             if batch_offset is not None:
                 frames = int(f_len.max() if max_f_len is None else max_f_len)

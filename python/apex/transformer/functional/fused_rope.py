@@ -2,39 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from apex._exporting import is_exporting
-from apex._ops import ops
-from apex._ops._registry import is_differentiated
+from apex._dispatch import NestedBatch
+from apex._dispatch.rope import rotate
 from apex.transformer.functional._rope_forms import as_sequence, image_tables, packed_as_batch
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        table: Tensor,
-        sines: Tensor | None,
-        offsets: Tensor | None,
-        blocks: int,
-        batch_first: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(table, sines, offsets)
-        ctx.blocks, ctx.batch_first = blocks, batch_first
-        return ops.rope.default(x, table, sines, offsets, blocks, False, batch_first)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        table, sines, offsets = ctx.saved_tensors
-        dx = ops.rope.default(dy, table, sines, offsets, ctx.blocks, True, ctx.batch_first)
-        return dx, None, None, None, None, None
 
 
 def _rotate(
@@ -45,21 +17,14 @@ def _rotate(
     blocks: int = 1,
     batch_first: bool = False,
 ) -> Tensor:
-    # The kernel gives the tables no gradient.
-    if not (is_exporting() or is_differentiated(table, sines)):
-        return _Rotate.apply(x, table, sines, offsets, blocks, batch_first)
-    positions = torch.arange(x.shape[0], device=x.device)
-    if offsets is not None:
-        is_padding = positions >= offsets[-1]
-        positions = positions - (offsets * (offsets <= positions[:, None])).amax(1)
-        positions = torch.where(is_padding, positions.clamp(max=table.shape[0] - 1), positions)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    rows = table[positions].to(wide)
-    cos, sin = (rows.cos(), rows.sin()) if sines is None else (rows, sines[positions])
-    turning, kept = x[..., : table.shape[3]].to(wide), x[..., table.shape[3] :]
-    halves = turning.chunk(2 * blocks, -1)
-    partners = [-halves[i + 1] if i % 2 == 0 else halves[i - 1] for i in range(2 * blocks)]
-    return torch.cat([(turning * cos + torch.cat(partners, -1) * sin).to(x.dtype), kept], -1)
+    if not x.is_nested:
+        return rotate.call(x, table, sines, offsets, blocks, False, batch_first)
+    batch = NestedBatch("fused RoPE", x)
+    if x.dim() != 4 or batch.axis != 0:
+        raise RuntimeError("fused RoPE: a nested input must be [b, ragged s, h, d]. Transpose it.")
+    packed = packed_as_batch(batch.values(x))
+    offsets = batch.offsets() if offsets is None else offsets
+    return batch.nested(_rotate(packed, table, sines, offsets).squeeze(1))
 
 
 def fused_apply_rotary_pos_emb(
@@ -67,7 +32,8 @@ def fused_apply_rotary_pos_emb(
 ) -> Tensor:
     """Turn the first r channels of [s, b, h, d] by the angles `freqs`.
 
-    With `transpose_output_memory` the result lies in memory as [b, s, h, d].
+    With `transpose_output_memory` the result lies in memory as [b, s, h, d]. A nested batch is
+    [b, ragged s, h, d].
     """
     return _rotate(t, freqs, batch_first=transpose_output_memory)
 
@@ -81,6 +47,8 @@ def fused_apply_rotary_pos_emb_cached(
 
 def fused_apply_rotary_pos_emb_thd(t: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
     """Turn packed sequences, [tokens, h, d]. The position restarts at each offset."""
+    if t.is_nested:
+        return _rotate(t, freqs, offsets=cu_seqlens)
     return _rotate(packed_as_batch(t), freqs, offsets=cu_seqlens).squeeze(1)
 
 

@@ -3,44 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 import scaled_masked_softmax_cuda
 from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
+from apex._dispatch import Axes, Layer, is_wrapped
+from apex._dispatch.softmax import axes_of_scores, later_keys, softmax
 from apex._exporting import is_exporting
-from apex._ops import ops
 from apex._ops.softmax import in_torch
 from apex.transformer.enums import AttnMaskType
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-        y = ops.softmax_forward.default(x, mask, scale, causal)
-        ctx.save_for_backward(y)
-        ctx.scale, ctx.causal = scale, causal
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (y,) = ctx.saved_tensors
-        return ops.softmax_backward.default(dy, y, ctx.scale, ctx.causal), None, None, None
-
-
 def _softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     to_fp16 = _casts_the_result(x)
     (x,) = (x,) if to_fp16 else _cast_if_autocast_enabled(x)
-    if is_exporting():
+    if is_exporting() and not is_wrapped(x):
         y = in_torch(x, mask, scale, causal).to(x.dtype)
     else:
-        y = _Softmax.apply(x, mask, float(scale), causal)
+        y = softmax.call(x, mask, float(scale), causal)
     return y.half() if to_fp16 else y
 
 
@@ -57,10 +42,25 @@ def scaled_upper_triang_masked_softmax(inputs: Tensor, mask: Tensor | None, scal
     return _softmax(inputs, mask, scale, True)
 
 
+def _plain_on_shard(
+    start: int, x: Tensor, mask: Tensor | None, module: FusedScaleMaskSoftmax, cached: int
+) -> Tensor:
+    return module._in_plain_torch(x, mask, cached + start)
+
+
+def _plain_axes(x: Tensor, mask: Tensor | None, module: FusedScaleMaskSoftmax, _: int) -> Axes:
+    return axes_of_scores(x, mask, module._causal, _plain_on_shard)
+
+
+_plain_run = partial(_plain_on_shard, 0)
+_plain = Layer("FusedScaleMaskSoftmax", _plain_run, _plain_axes, _plain_run)
+
+
 class FusedScaleMaskSoftmax(nn.Module):
     """Runs the kernel for a 16-bit model that asks for fusion, and otherwise plain PyTorch.
 
-    Only the plain path calls `mask_func(scores, mask)`. A causal layer hides later keys besides.
+    Only the plain path calls `mask_func(scores, mask)`, for a DTensor on each rank's shards. A
+    causal layer hides later keys besides.
     """
 
     def __init__(
@@ -112,6 +112,13 @@ class FusedScaleMaskSoftmax(nn.Module):
         return _softmax(input, mask, scale, self._causal)
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
+        # The queries are the last of the keys, as when decoding with a cache.
+        cached = input.shape[-1] - input.shape[-2] if self._causal else 0
+        if is_wrapped(input):
+            return _plain.call(input, mask, self, cached)
+        return self._in_plain_torch(input, mask, cached)
+
+    def _in_plain_torch(self, input: Tensor, mask: Tensor | None, start: int) -> Tensor:
         widens = self.input_in_float16 and self.softmax_in_fp32
         scores = input.float() if widens else input
         if self.scale is not None:
@@ -119,10 +126,7 @@ class FusedScaleMaskSoftmax(nn.Module):
         if mask is not None:
             scores = self.mask_func(scores, mask)
         if self._causal:
-            # The queries are the last of the keys, as when decoding with a cache.
-            queries, keys = scores.shape[-2:]
-            later = scores.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
-            scores = scores.masked_fill(later, -torch.inf)
+            scores = scores.masked_fill(later_keys(scores, start), -torch.inf)
         y = scores.softmax(-1)
         return y.to(torch.float16 if self.input_in_fp16 else torch.bfloat16) if widens else y
 

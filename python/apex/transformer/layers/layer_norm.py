@@ -5,8 +5,9 @@ that attribute, and sums their gradients over the ranks.
 """
 
 from collections.abc import Sequence
-from typing import Any, Union
+from typing import Any, Optional, Union
 
+import torch
 from torch import nn
 
 from apex import normalization
@@ -20,6 +21,12 @@ class _MarksParameters(nn.Module):
         self.sequence_parallel_enabled = enabled
         for parameter in self.parameters(recurse=False):
             parameter.sequence_parallel_enabled = enabled
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        # A move from the meta device makes new parameters.
+        super()._apply(*arguments, **options)
+        self._mark(self.sequence_parallel_enabled)
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A deep copy of a parameter has none of its attributes.
@@ -36,8 +43,19 @@ class FusedLayerNorm(_MarksParameters, normalization.FusedLayerNorm):
         memory_efficient: bool = False,
         *,
         sequence_parallel_enabled: bool = False,
+        bias: bool = True,
+        device: Union[torch.device, str, int, None] = None,
+        dtype: Optional[torch.dtype] = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, memory_efficient)
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            memory_efficient,
+            bias=bias,
+            device=device,
+            dtype=dtype,
+        )
         self._mark(sequence_parallel_enabled)
 
 
@@ -62,6 +80,9 @@ class FastLayerNorm(_MarksParameters, layer_norm.FastLayerNorm):
         memory_efficient: bool = False,
         *,
         sequence_parallel_enabled: bool = False,
+        bias: bool = True,
+        device: Union[torch.device, str, int, None] = None,
+        dtype: Optional[torch.dtype] = None,
     ) -> None:
-        super().__init__(hidden_size, eps, memory_efficient)
+        super().__init__(hidden_size, eps, memory_efficient, bias=bias, device=device, dtype=dtype)
         self._mark(sequence_parallel_enabled)

@@ -1,0 +1,107 @@
+"""Describes a layer, and chooses the way for each call of it."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from apex._compat import HAS_DTENSOR, are_transforms_active
+from apex._dispatch._axes import Axes
+from apex._dispatch._nested import on_values
+from apex._dispatch._transforms import transformed
+from apex._exporting import is_exporting
+
+Function = Callable[..., Any]
+
+
+def is_ordinary(x: Any) -> bool:
+    """A quick test of a layer's first argument: if true, `Layer.run` serves."""
+    return (
+        (type(x) is Tensor or type(x) is Parameter)
+        and not x.is_nested
+        and not are_transforms_active()
+        and forward_ad._current_level < 0
+    )
+
+
+def is_dtensor(x: Any) -> bool:
+    # Its class takes a second to import.
+    return isinstance(x, Tensor) and type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
+def is_wrapped(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_nested or is_dtensor(x))
+
+
+def _is_transformed() -> bool:
+    return are_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_special(x: Any) -> bool:
+    """Whether a plain call, or an autograd class with only a backward, would not serve."""
+    return not is_ordinary(x) and (is_wrapped(x) or _is_transformed())
+
+
+class Layer:
+    """The functions all take the same positional arguments, the first of them a tensor.
+
+    run             makes the call on plain tensors
+    axes            returns the call's `Axes`
+    formula         does as `run` in PyTorch's operators, for forward mode and second derivatives
+    differentiable  whether autograd sees through `run`
+    nests           whether a nested batch is the same as its rows one after another
+    folds           whether the results of `run` have the labelled axes, so that `vmap` may use one
+    """
+
+    def __init__(
+        self,
+        name: str,
+        run: Function,
+        axes: Callable[..., Axes],
+        formula: Function | None = None,
+        differentiable: bool = True,
+        nests: bool = True,
+        folds: bool = True,
+    ) -> None:
+        self.name, self.run, self.axes, self.formula = name, run, axes, formula
+        self.differentiable, self.nests, self.folds = differentiable, nests, folds
+
+    def call(self, *arguments: Any) -> Any:
+        if is_ordinary(arguments[0]):
+            return self.run(*arguments)
+        if is_dtensor(arguments[0]):
+            if not HAS_DTENSOR:
+                raise RuntimeError(
+                    f"{self.name}: a DTensor needs PyTorch 2.5 or later. Update it, or pass the "
+                    "result of to_local()."
+                )
+            from apex._dispatch._sharding import on_shards
+
+            return on_shards(self, arguments)
+        if is_wrapped(arguments[0]):
+            return on_values(self, arguments)
+        return transformed(self, arguments) if _is_transformed() else self.run(*arguments)
+
+
+class RoutedFunction(torch.autograd.Function):
+    """An autograd class that leaves to `_function` the calls that its two passes cannot serve."""
+
+    _function: ClassVar[Any] = None
+    _input_at: ClassVar[int] = 0
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # The function would pass over what a caller's subclass does.
+        if "_function" not in vars(cls) and vars(cls).keys() & {"forward", "backward"}:
+            cls._function = None
+
+    @classmethod
+    def apply(cls, *arguments: Any, **options: Any) -> Any:
+        x = arguments[cls._input_at] if len(arguments) > cls._input_at else None
+        if not is_ordinary(x) and cls._function and (is_special(x) or is_exporting()):
+            return cls._function(*arguments, **options)
+        return super().apply(*arguments, **options)

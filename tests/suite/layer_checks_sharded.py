@@ -1,0 +1,198 @@
+"""The layers on DTensors. Every rank draws the same whole tensors, and takes its shards of them."""
+
+import copy
+import functools
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
+from torch.distributed.tensor.debug import CommDebugMode
+
+import fused_layer_norm_cuda
+import scaled_upper_triang_masked_softmax_cuda
+import xentropy_cuda
+from apex import normalization
+from apex.contrib.layer_norm import FastLayerNorm
+from apex.transformer import layers
+from apex.transformer.functional import fused_apply_rotary_pos_emb_2d
+
+from .layer_cases import CASES, DENSE_CASES, assert_matches, expected_of, turned, wide
+from .support import random
+
+try:
+    from torch.distributed.fsdp import fully_shard
+except ImportError:
+    from torch.distributed._composable.fsdp import fully_shard
+
+
+@functools.cache
+def mesh_of(device, *shape):
+    return init_device_mesh(device, shape, mesh_dim_names=("data", "tensor")[-len(shape) :])
+
+
+def spread(tensor, mesh, *placements):
+    """Return the tensor as a DTensor, without communication. By default it is replicated."""
+    sums = [p if p.is_partial() else Replicate() for p in placements] or [Replicate()] * mesh.ndim
+    for dimension, placement in enumerate(sums):
+        if placement.is_partial():
+            count = mesh.size(dimension)
+            tensor = tensor * (mesh.get_local_rank(dimension) + 1) * 2 / (count * (count + 1))
+    whole = DTensor.from_local(tensor, mesh, sums)
+    return whole.redistribute(mesh, placements or sums).detach()
+
+
+def assert_whole(actual, expected):
+    assert actual.shape == expected.shape
+    assert_matches(actual.full_tensor(), expected)
+
+
+def compare(case, device, mesh, placements, rest="replicated", function=None):
+    """The other arguments are replicated, plain, or sharded along their first axis."""
+    wholes, count = case.arguments(device), len(case.shapes)
+    expected, dy, gradients = expected_of(case, wholes)
+    others = [Shard(0)] * mesh.ndim if rest == "sharded" else []
+    arguments = [spread(wholes[0], mesh, *placements)]
+    arguments += [t if rest == "plain" else spread(t, mesh, *others) for t in wholes[1:]]
+    inputs = [each.requires_grad_(case.has_autograd) for each in arguments[:count]]
+    y = (function or case.ours)(*arguments)
+    assert_whole(y, expected)
+    if case.has_autograd:
+        for found, wanted in zip(torch.autograd.grad(y, inputs, spread(dy, mesh)), gradients):
+            (assert_whole if isinstance(found, DTensor) else assert_matches)(found, wanted)
+
+
+def check_every_placement(device, rank, size):
+    """On four ranks, pairs of placements take turns."""
+    mesh = mesh_of(device, 2, 2) if size == 4 else mesh_of(device, size)
+    rests = itertools.cycle(["replicated", "plain", "sharded"])
+    for index, (name, case) in enumerate(CASES.items()):
+        each = [*map(Shard, range(len(case.shapes[0]))), Replicate(), Partial()]
+        choices = list(itertools.product(each, repeat=mesh.ndim))
+        for placements in choices[index % 13 :: 13] if size == 4 else choices:
+            try:
+                compare(case, device, mesh, placements, next(rests))
+            except Exception as error:
+                raise AssertionError(f"{name} on {placements}") from error
+
+
+def check_empty_and_twice_cut_shards(device, rank, size):
+    if size == 4:
+        for case in CASES.values():
+            axis = Shard(max(case.rows, key=lambda at: (case.shapes[0][at], at)))
+            compare(case, device, mesh_of(device, 4), [axis])
+            compare(case, device, mesh_of(device, 2, 2), [axis, axis])
+
+
+def check_shards_of_rows_need_no_communication(device, rank, size):
+    mesh = mesh_of(device, 2, 2) if size == 4 else mesh_of(device, size)
+    calls = []
+    for case in CASES.values():
+        x, *rest = case.arguments(device)
+        for axis in case.rows[-1:] if size == 4 else case.rows:
+            placements = (Shard(case.rows[0]), Shard(axis))[-mesh.ndim :]
+            calls.append((case, [spread(x, mesh, *placements), *(spread(t, mesh) for t in rest)]))
+    with CommDebugMode() as mode:
+        results = [case.ours(*arguments) for case, arguments in calls]
+        assert mode.get_total_counts() == 0
+        results[0].full_tensor()
+        assert mode.get_total_counts() > 0 or size == 1
+    for y, (_, (x, *_)) in zip(results, calls):
+        assert not any(p.is_replicate() for p in y.placements)
+        assert y.shape != x.shape or y.placements == x.placements
+
+
+def check_dense_layers(device, rank, size):
+    for case in DENSE_CASES.values():
+        compare(case, device, mesh_of(device, size), [Shard(0)])
+        compare(case, device, mesh_of(device, size), [Replicate()], "sharded")
+
+
+def check_backward_passes(device, rank, size):
+    mesh = mesh_of(device, size)
+
+    def start(name, axis):
+        wholes = CASES[name].arguments(device)
+        _, dy, gradients = expected_of(CASES[name], wholes)
+        return spread(wholes[0], mesh, Shard(axis)), wholes[1:], spread(dy, mesh), gradients
+
+    x, parameters, dy, gradients = start("FusedLayerNorm", 1)
+    _, *statistics = fused_layer_norm_cuda.forward_affine(x, (6,), *parameters, 1e-5)
+    found = fused_layer_norm_cuda.backward_affine(dy, *statistics, x, (6,), *parameters, 1e-5)
+    assert_matches([each.full_tensor() for each in found], gradients)
+
+    x, _, dy, (dx,) = start("softmax_pass", 1)
+    y = scaled_upper_triang_masked_softmax_cuda.forward(x, 0.7)
+    assert_whole(scaled_upper_triang_masked_softmax_cuda.backward(dy, y, 0.7), dx)
+
+    x, (labels,), dy, (dx,) = start("cross_entropy_pass", 0)
+    _, lse = xentropy_cuda.forward(x, labels, 0.1, True)
+    assert_whole(xentropy_cuda.backward(dy, x, lse, labels, 0.1), dx)
+
+
+def check_image_rope(device, rank, size):
+    x, angles = random((2, 9, 2, 8), device=device), random((2, 3, 1, 1, 4), device=device)
+    tables = [part.transpose(0, 1) for a in angles for part in (a.cos(), a.sin())]
+    y = fused_apply_rotary_pos_emb_2d(spread(x, mesh_of(device, size), Shard(1)), 3, 3, *tables)
+    halves, pixels = wide(x).transpose(0, 1).chunk(2, -1), torch.arange(9)
+    expected = list(map(turned, halves, wide(angles), (pixels // 3, pixels % 3)))
+    assert_whole(y, torch.cat(expected, -1).transpose(0, 1))
+
+
+def check_shapes_are_those_of_the_wholes(device, rank, size):
+    mesh, case = mesh_of(device, size), CASES["cross_entropy"]
+    x, labels = case.arguments(device)
+    with pytest.raises(RuntimeError, match="a plain tensor is the whole"):
+        case.ours(spread(x, mesh, Shard(0)), labels[:3])
+    x, angles = CASES["rope"].arguments(device)
+    with pytest.raises(RuntimeError, match="Use a longer table"):
+        CASES["rope"].ours(spread(x, mesh, Shard(0)), angles[:4])
+
+
+def check_compiled(device, rank, size):
+    if size == 2:
+        cases = [CASES[name] for name in ("layer_norm_affine", "causal_softmax")]
+
+        def both(*tensors):
+            return cases[1].ours(cases[0].ours(*tensors)[..., :4])
+
+        case = cases[0]._replace(
+            shapes=[(3, 4, 6), (6,), (6,)],
+            formula=lambda *tensors: cases[1].formula(cases[0].formula(*tensors)[..., :4]),
+        )
+        compiled = torch.compile(both, backend="aot_eager", fullgraph=True)
+        compare(case, device, mesh_of(device, size), [Shard(1)], function=compiled)
+
+
+def check_fully_shard_with_sequence_parallel(device, rank, size):
+    norms = [
+        normalization.FusedLayerNorm(5, bias=False),
+        normalization.FusedRMSNorm(5),
+        normalization.MixedFusedRMSNorm(5, memory_efficient=True),
+        layers.MixedFusedLayerNorm(5),
+        FastLayerNorm(5),
+    ]
+    model = nn.Sequential(*norms).to(device, torch.float32)
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    x, dy = random((4, 3, 5), device=device), random((4, 3, 5), device=device)
+    twin, y = copy.deepcopy(model).to("cpu", torch.float64), wide(x)
+    for norm in twin:
+        formula = CASES[
+            "FusedRMSNorm" if "RMS" in type(norm).__name__ else "FusedLayerNorm"
+        ].formula
+        y = formula(y, *norm.parameters())
+    y.backward(wide(dy))
+
+    mesh = mesh_of(device, 2, 2) if size == 4 else mesh_of(device, size, 1)
+    x, dy = (t.chunk(mesh.size(0))[mesh.get_local_rank(0)] for t in (x, dy * mesh.size(0)))
+    if size == 4:
+        plan = {str(at): parallel.SequenceParallel() for at in range(len(model))}
+        parallel.parallelize_module(model, mesh["tensor"], plan)
+        x, dy = (spread(t, mesh["tensor"], Shard(1)) for t in (x, dy))
+    fully_shard(model, mesh=mesh["data"])
+    model(x).backward(dy)
+    for parameter, expected in zip(model.parameters(), twin.parameters()):
+        assert_whole(parameter.grad, expected.grad)
