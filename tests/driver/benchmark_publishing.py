@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from apex_channel.channel import outputs
-from apex_channel.channel.opening import open_channel
+from apex_channel.channel.backends import open_channel
 from apex_channel.channel.targets import parse_target
 from apex_channel.channel.upload import upload
 from publishing import Built, InBucket, InFolder, s3_variables, start_minio

@@ -6,7 +6,7 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 from apex_channel.build.builders import Builder
-from apex_channel.channel.indexing import update_indexes
+from apex_channel.channel.backends.folder import update_indexes
 from apex_channel.net.solver import Solver
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.layout import Project

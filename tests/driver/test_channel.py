@@ -8,8 +8,8 @@ import tarfile
 import pytest
 import zstandard
 
-from apex_channel.channel import local as channel_module
-from apex_channel.channel.local import publish
+from apex_channel.channel.backends import folder as channel_module
+from apex_channel.channel.backends.folder import publish
 from apex_channel.util.errors import PublishError
 from apex_channel.util.files import copy_atomically, sha256
 

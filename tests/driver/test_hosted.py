@@ -9,7 +9,7 @@ import pytest
 
 import hosts
 from apex_channel.channel.backends import retries
-from apex_channel.channel.backends.s3_settings import Settings
+from apex_channel.net.s3_settings import Settings
 from hosts import CHANNEL, LOSE_REPLY, RESET, TOKEN
 from loopback import HOST, serve_folder, write_certificates
 from publishing import KEY, SECRET, Built, s3_variables
@@ -119,7 +119,7 @@ def test_what_a_kind_cannot_do_is_said(host, built, upload, driver):
 FAULTS = RESET, (429, b"", {"Retry-After": "30"}), (500, b""), (503, b""), LOSE_REPLY
 
 
-def test_passing_faults_are_retried_with_growing_waits(host, built, upload, waits):
+def test_transient_errors_are_retried_with_growing_waits(host, built, upload, waits):
     host.fail(carries_a_package, *FAULTS)
     assert upload(host, built).count("Trying again") == len(FAULTS)
     assert host.hashes == built.hashes
@@ -134,7 +134,7 @@ def test_a_commit_whose_reply_is_lost_counts(host, built, upload, waits):
 
 
 @pytest.mark.parametrize("name", [".conda", "apex-channel.json", "repodata.json"])
-def test_s3_retries_passing_faults(relay, bucket, built, upload, waits, name):
+def test_s3_retries_transient_errors(relay, bucket, built, upload, waits, name):
     relay.fail(lambda request: is_write(request) and request.path.endswith(name), *FAULTS)
     upload(bucket, built)
     assert bucket.hashes == built.hashes and len(waits) == len(FAULTS)

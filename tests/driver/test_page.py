@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from apex_channel.channel.backends.folder import publish, update_indexes
 from apex_channel.channel.catalog import Catalog
-from apex_channel.channel.indexing import update_indexes
-from apex_channel.channel.local import publish
 from apex_channel.channel.page import render
 from apex_channel.channel.passed_wheels import record_path, recorded
 from apex_channel.net.condarc import channel_url

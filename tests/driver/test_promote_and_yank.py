@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex_channel.channel.backends import static
-from apex_channel.channel.local import publish
+from apex_channel.channel.backends.folder import publish
 from apex_channel.channel.packages import Dependencies
 from apex_channel.channel.results import Verification, add_results
 from apex_channel.channel.targets import parse_target

@@ -10,7 +10,7 @@ import rattler
 import hosts
 from apex_channel.channel import outputs
 from apex_channel.channel.catalog import make_entry
-from apex_channel.channel.gpu_users import moves
+from apex_channel.channel.forecast import moves
 from apex_channel.channel.targets import parse_target
 from apex_channel.net import credentials
 from publishing import Built, InFolder, pack, sha, stem

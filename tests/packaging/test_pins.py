@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from apex_channel.channel.indexing import update_indexes
+from apex_channel.channel.backends.folder import update_indexes
 from stand_ins import EARLIER, LATER, add_package, add_rendered, render_recipes
 
 PYTORCH = {

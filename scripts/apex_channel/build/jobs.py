@@ -11,8 +11,8 @@ from apex_channel.build.builders import Builder
 from apex_channel.build.exchange import Exchange
 from apex_channel.build.scheduler import Step
 from apex_channel.build.store import Store
+from apex_channel.channel.backends.folder import publish
 from apex_channel.channel.channels import Channel
-from apex_channel.channel.local import publish
 from apex_channel.plan.inputs import snapshot
 from apex_channel.plan.recipes import Build, spec_name
 from apex_channel.plan.upstream import Downloads

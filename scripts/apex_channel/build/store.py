@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from apex_channel.channel.backends.folder import Packages
 from apex_channel.channel.channels import Channel
-from apex_channel.channel.local import Packages
 from apex_channel.plan.recipes import Build
 from apex_channel.util.files import copy_atomically, scratch_folder
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from apex_channel.channel import passed_wheels, simple
 from apex_channel.channel.channels import Note
-from apex_channel.channel.send_wheels import offer_wheel, stage_wheels
+from apex_channel.channel.upload import stage
 from apex_channel.channel.wheels import toolkit_of
 from apex_channel.net.credentials import quoted
 from apex_channel.util.errors import InputError, PublishError
@@ -25,9 +25,10 @@ def attach(folder: Path, tag: str, note: Note, dry_run: bool) -> None:
         )
     if not shutil.which("gh"):
         raise InputError("attach needs GitHub's program gh. Install it: pixi global install gh")
-    offers = [offer_wheel(folder, file, wheel) for file, wheel in records.items()]
+    offers = [passed_wheels.offer_wheel(folder, file, wheel) for file, wheel in records.items()]
+    hashes = {file: wheel["sha256"] for file, wheel in records.items()}
     with scratch_folder() as scratch:
-        paths = [one.path for one in stage_wheels(list(records), offers, scratch).values()]
+        paths = [one.path for one in stage(hashes, [], offers, scratch).values()]
         # A release has no folders, so each toolkit's index is one page, for --find-links.
         for toolkit in sorted(set(map(toolkit_of, records)) - {""}):
             own = {one.file: one.wheel for one in offers if toolkit_of(one.file) == toolkit}

@@ -5,7 +5,7 @@ plain dictionaries, which keeps the fields of a later driver through a rewrite b
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any, TypedDict
 
@@ -20,7 +20,7 @@ from apex_channel.channel.packages import (
     rank,
 )
 from apex_channel.channel.variant import variant_of
-from apex_channel.channel.wheels import REPLACED, Wheels, is_wheel, later_builds
+from apex_channel.channel.wheels import REPLACED, Wheel, Wheels, is_wheel, later_builds
 from apex_channel.util.errors import PublishError
 from apex_channel.util.junit import OUTCOMES, Tally
 
@@ -28,6 +28,8 @@ CATALOG = "apex-channel.json"
 FORMAT = 1
 # A package is stranded while it needs one that is yanked.
 YANKED, STRANDED, RESTORED = "yanked", "stranded", "restored"
+Hidden = dict[str, str]  # By file: YANKED, STRANDED, or for a wheel REPLACED.
+Timestamps = dict[str, int]  # In milliseconds, by file.
 
 
 class Trial(TypedDict):
@@ -127,7 +129,7 @@ class Catalog:
         self.yanks: dict[str, Yank] = content["yanks"]
         self.wheels: Wheels = content.get("wheels", {})
         # What the index says in place of a package's own time of building.
-        self.timestamps: dict[str, int] = content.get("timestamps", {})
+        self.timestamps: Timestamps = content.get("timestamps", {})
 
     @staticmethod
     def parse(data: bytes, channel: str) -> "Catalog":
@@ -166,11 +168,17 @@ class Catalog:
         return Catalog({"format": FORMAT, "variants": entries, "yanks": {}})
 
     def encode(self) -> bytes:
-        return json.dumps(self._content, separators=(",", ":")).encode() + b"\n"
+        optional = {"wheels": self.wheels, "timestamps": self.timestamps}
+        content = self._content | {key: value for key, value in optional.items() if value}
+        return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
-    def hidden(self) -> dict[str, str]:
-        """The state of each package that is kept out of the index."""
-        return {file: one["state"] for file, one in self.yanks.items() if one["state"] != RESTORED}
+    def hidden(self) -> Hidden:
+        """The packages that are kept out of the index, and the wheels that are marked as yanked."""
+        states = {file: one["state"] for file, one in self.yanks.items()}
+        for file, wheel in self.wheels.items():
+            if wheel["yanked"] is not None:
+                states[file] = REPLACED if wheel["yanked"] == REPLACED else YANKED
+        return {file: state for file, state in states.items() if state != RESTORED}
 
     def live(self, index: Records) -> list[Entry]:
         """The entries whose packages are all in the index."""
@@ -191,41 +199,33 @@ class Catalog:
         latest = {(one["by"], one["python"] or "", one["gpu"] or ""): one for one in trials}
         known["trials"] = [latest[key] for key in sorted(latest)]
 
-    def add_wheels(self, wheels: Wheels) -> None:
-        """One that is known keeps its yank, and the record of its earlier tests.
+    def add_wheels(self, wheels: Sequence[tuple[str, Wheel]]) -> None:
+        """One that is known keeps its yank, and gains the tests that other shards have run.
 
         Installers go by the build tag, so after a revert the later builds are marked as yanked.
         """
-        self._content["wheels"] = self.wheels
-        for file, wheel in wheels.items():
+        for file, wheel in wheels:
             known = self.wheels.setdefault(file, wheel.copy())
             known["tests"] = known["tests"] + [t for t in wheel["tests"] if t not in known["tests"]]
             if known["yanked"] == REPLACED:
                 known["yanked"] = None
-            for later in set(later_builds(file, self.wheels)) - wheels.keys():
+            for later in later_builds(file, self.wheels) - dict(wheels).keys():
                 self.wheels[later]["yanked"] = REPLACED
 
-    def set_timestamps(self, timestamps: Mapping[str, int]) -> None:
-        self._content["timestamps"] = self.timestamps
-        self.timestamps.update(timestamps)
-
-    def hide(self, states: Mapping[str, str], records: Records, reason: str) -> None:
+    def hide(self, states: Hidden, records: Records, reason: str) -> None:
         """Makes `hidden` return `states`."""
-        for file in sorted(self.hidden().keys() | states.keys()):
-            state = states.get(file, RESTORED)
-            if file not in self.yanks or self.yanks[file]["state"] != state:
-                self.yanks[file] = Yank(
-                    state=state, date=timestamp(), reason=reason, record=records[file]
-                )
-
-    def yanked_records(self) -> Records:
-        return {file: self.yanks[file]["record"] for file in self.hidden()}
+        for file in sorted(dict(self.hidden().items() ^ states.items())):
+            if file in self.wheels:
+                self.wheels[file]["yanked"] = reason if file in states else None
+            else:
+                state, record = states.get(file, RESTORED), records[file]
+                self.yanks[file] = Yank(state=state, date=timestamp(), reason=reason, record=record)
 
 
-def with_stranded(yanked: set[str], records: Records) -> dict[str, str]:
-    """The states of all that must leave the index with these."""
-    stranded = Dependencies(records).stranded(yanked) if yanked else set()
-    return dict.fromkeys(sorted(yanked), YANKED) | dict.fromkeys(sorted(stranded), STRANDED)
+def with_stranded(states: Hidden, records: Records) -> Hidden:
+    """Works out afresh which packages must leave the index with those that are yanked."""
+    yanked = {file: state for file, state in states.items() if state != STRANDED}
+    return yanked | dict.fromkeys(sorted(Dependencies(records).stranded(set(yanked))), STRANDED)
 
 
 def latest(entries: Iterable[Entry], index: Records) -> list[Entry]:

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from rattler import MatchSpec, PackageRecord, Platform, Version
 from rattler.index import index_fs
 
 from apex_channel.channel.variant import variant_of
-from apex_channel.channel.wheels import is_wheel_file
 from apex_channel.util.errors import PublishError
 
 INDEX = "repodata.json"
@@ -27,17 +26,6 @@ FILE = re.compile(r"([\w-]+)/(\w[\w.+-]*)-([\w.+!]+)-([\w.+]+)(\.conda|\.tar\.bz
 Record = dict[str, Any]
 Records = dict[str, Record]  # By the package's path within a channel, which is called its file.
 Hashes = dict[str, str]  # SHA-256, likewise.
-
-
-@dataclass(frozen=True)
-class Package:
-    file: str
-    path: Path
-    record: Record
-
-    @property
-    def sha256(self) -> str:
-        return self.record["sha256"]
 
 
 def is_package(file: object) -> bool:
@@ -55,26 +43,6 @@ def name_parts(file: str) -> tuple[str, str, str]:
 def rank(record: Record) -> tuple[Version, int, int]:
     """Higher for the build that a solver prefers."""
     return Version(record["version"]), record.get("build_number", 0), record.get("timestamp") or 0
-
-
-def overwrite_error(file: str, channel: str) -> PublishError:
-    remedy = (
-        "Raise the recipe's build number, or choose another --to. If its sources are unchanged, "
-        "run build-all with this --to in an empty output folder: that reuses what is published."
-    )
-    if is_wheel_file(file):
-        remedy = "Raise apex's version, or leave it out: --only '*-pytorch*' takes no wheel."
-    return PublishError(
-        f"{channel}/{file} is already published with other contents, and is never overwritten. "
-        + remedy
-    )
-
-
-def untested_error(file: str, origin: str) -> PublishError:
-    return PublishError(
-        f"{file} in {origin} is not the file that was tested: it is missing, truncated or "
-        "altered, and nothing was published. Restore it, then run again."
-    )
 
 
 def parse_index(data: bytes) -> dict[str, Any] | None:
@@ -120,21 +88,27 @@ class Dependencies:
         self._parsed: dict[str, PackageRecord] = {}
         self._matches: dict[str, list[str]] = {}
 
+    def specs(self, file: str) -> list[str]:
+        return self._records[file].get("depends") or []
+
+    def match(self, spec: str) -> list[str]:
+        """The packages that meet it, the best first."""
+        if spec not in self._matches:
+            files = self._by_name.get(spec_name(spec), [])
+            found = files and filter(partial(self._meets, MatchSpec(spec)), files)
+            self._matches[spec] = sorted(found, key=lambda f: rank(self._records[f]), reverse=True)
+        return self._matches[spec]
+
     def of(self, file: str) -> Iterator[list[str]]:
-        """For each requirement that some of these packages meet, those that do, the best first."""
-        for spec in self._records[file].get("depends") or ():
-            if spec not in self._matches:
-                self._matches[spec] = self._match(spec)
-            if self._matches[spec]:
-                yield self._matches[spec]
+        """For each requirement that some of these packages meet, those that do."""
+        return filter(None, map(self.match, self.specs(file)))
 
     def roots(self) -> list[str]:
         """The packages of the names that no other requires, and each variant's own.
 
         The package of a variant in one release may have a name that a later release requires.
         """
-        specs = (spec for one in self._records.values() for spec in one.get("depends") or ())
-        names = set(map(spec_name, specs))
+        names = {spec_name(spec) for file in self._records for spec in self.specs(file)}
         required = {one for file in self._records for choices in self.of(file) for one in choices}
         return [
             file
@@ -153,7 +127,7 @@ class Dependencies:
         closures = {file: set(self.closure(file)) for file in variants}
         for file in sorted(self.roots(), key=lambda file: rank(self._records[file])):
             specs = () if file in closures else self._records[file].get("constrains") or ()
-            admitted = {one for spec in specs for one in self._match(spec)}
+            admitted = {one for spec in specs for one in self.match(spec)}
             if fits := [one for one, closure in closures.items() if admitted & closure]:
                 found[file] = fits
         return found
@@ -187,20 +161,12 @@ class Dependencies:
             lost |= more
         return lost - gone
 
-    def _match(self, spec: str) -> list[str]:
-        files = self._by_name.get(spec_name(spec))
-        if not files:
-            return []
-        matches = MatchSpec(spec).matches
-        found = [file for file in files if matches(self._record(file))]
-        return sorted(found, key=lambda file: rank(self._records[file]), reverse=True)
-
-    def _record(self, file: str) -> PackageRecord:
+    def _meets(self, spec: MatchSpec, file: str) -> bool:
         if file not in self._parsed:
             one, subdir = self._records[file], file.split("/")[0]
             fields = one["name"], one["version"], one["build"], one.get("build_number", 0)
             self._parsed[file] = PackageRecord(*fields, subdir)
-        return self._parsed[file]
+        return spec.matches(self._parsed[file])
 
 
 def best_add_ons(files: Collection[str], add_ons: Mapping[str, list[str]]) -> list[str]:

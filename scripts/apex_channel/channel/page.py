@@ -10,7 +10,7 @@ from importlib.resources import files
 from rattler import Version
 from rattler.exceptions import InvalidVersionError
 
-from apex_channel.channel.catalog import YANKED, Catalog, Entry, Trial, latest, top
+from apex_channel.channel.catalog import RESTORED, STRANDED, Catalog, Entry, Trial, latest, top
 from apex_channel.channel.packages import Records, name_parts, rank
 from apex_channel.channel.wheels import (
     Wheel,
@@ -219,11 +219,12 @@ def _others(names: set[str]) -> list[Html]:
 
 
 def _yanks(catalog: Catalog, wheels: Wheels) -> list[Html]:
-    rows = []
-    for file, state in sorted(catalog.hidden().items()):
-        yank = catalog.yanks[file]
-        reason = yank["reason"] if state == YANKED else "It needs a yanked package."
-        rows.append([file, yank["date"].partition("T")[0], reason])
+    reasons = {STRANDED: "It needs a yanked package."}
+    rows = [
+        [file, yank["date"].partition("T")[0], reasons.get(yank["state"], yank["reason"])]
+        for file, yank in sorted(catalog.yanks.items())
+        if yank["state"] != RESTORED
+    ]
     rows += [[f, "-", one["yanked"]] for f, one in wheels.items() if one["yanked"] is not None]
     return [tag("h2", "Yanked"), _table(["Package", "Date", "Reason"], rows)] if rows else []
 

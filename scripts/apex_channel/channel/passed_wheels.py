@@ -1,5 +1,6 @@
 """Finds the wheels that have passed in output/wheels, and holds them to their records."""
 
+import shutil
 import tarfile
 import zipfile
 import zlib
@@ -7,6 +8,7 @@ from email import message_from_bytes
 from pathlib import Path
 
 from apex_channel.channel.catalog import load_document
+from apex_channel.channel.upload import WheelOffer
 from apex_channel.channel.wheels import (
     WHEELS,
     Wheel,
@@ -66,6 +68,16 @@ def checked(file: str, wheel: Wheel, folder: Path) -> Wheel:
     complete = wheel.copy()
     complete["requires_python"] = metadata["Requires-Python"] or ""
     return complete
+
+
+def offer_wheel(folder: Path, file: str, wheel: Wheel) -> WheelOffer:
+    """Raises unless it has the bytes that were tested."""
+    return WheelOffer(
+        file,
+        checked(file, wheel, folder),
+        display(folder),
+        lambda file, path: bool(shutil.copyfile(path_of(file, folder), path)),
+    )
 
 
 def passed(folder: Path) -> Wheels:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from apex_channel.channel.backends import open_channel
 from apex_channel.channel.backends.static import StaticChannel
 from apex_channel.channel.catalog import Catalog, make_entry, make_trial, timestamp, top
-from apex_channel.channel.opening import open_channel
 from apex_channel.channel.packages import Dependencies, Hashes
 from apex_channel.channel.targets import Target
 from apex_channel.util.errors import InputError, PublishError
@@ -36,7 +36,7 @@ def add_results(target: Target, results: Sequence[Verification]) -> None:
     channel = recording_channel(target)
 
     def packages(file: str, catalog: Catalog) -> Hashes:
-        records = catalog.yanked_records() | channel.index()
+        records = channel.records_with_yanked(catalog)
         if file not in records:
             raise PublishError(f"{target.name} no longer has {file}, so no result was added.")
         known = [one["packages"] for one in catalog.live(records) if top(one) == file]

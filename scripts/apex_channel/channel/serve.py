@@ -15,8 +15,7 @@ from urllib.parse import unquote
 
 from apex_channel.channel import page
 from apex_channel.channel.backends.folder import Folder
-from apex_channel.channel.backends.static import StaticChannel
-from apex_channel.channel.backends.storage import content_type
+from apex_channel.channel.backends.static import content_type
 from apex_channel.channel.catalog import CATALOG
 from apex_channel.channel.packages import INDEX, NOARCH, SECTIONS
 from apex_channel.channel.wheels import WHEELS, is_wheel_file
@@ -32,7 +31,7 @@ class ChannelServer(ThreadingHTTPServer):
     request_queue_size = 128  # Installers open dozens of connections at once.
 
     def __init__(self, folder: Path, host: str, port: int) -> None:
-        self.channel = StaticChannel(Folder(folder))
+        self.channel = Folder(folder)
         if not (folder / NOARCH / INDEX).is_file():
             raise InputError(
                 f"{self.channel.name} is not a channel. Run build-all or upload first."

@@ -44,9 +44,7 @@ class Target:
     def access(self) -> Access:
         """What `Network` must be given, so that py-rattler can read `url`."""
         if self.kind == S3:
-            from apex_channel.channel.backends.s3_settings import (
-                Settings,  # botocore is slow to import.
-            )
+            from apex_channel.net.s3_settings import Settings  # botocore is slow to import.
 
             return Settings.find(self.host).access()
         login = None if self.folder else credentials.find(self.kind, self.host, self.api)

@@ -73,10 +73,10 @@ def current_wheels(wheels: Mapping[str, Wheel]) -> Wheels:
     return {file: wheels[file] for file in {id_of(file): file for file in live}.values()}
 
 
-def later_builds(file: str, wheels: Mapping[str, Wheel]) -> list[str]:
+def later_builds(file: str, wheels: Mapping[str, Wheel]) -> set[str]:
     """Those of its toolkit and version that pip prefers to it."""
     alike = (one for one in wheels if _parts(one).group(1, 2) == _parts(file).group(1, 2))
-    return [one for one in alike if wheels[one]["yanked"] is None and _order(one) > _order(file)]
+    return {one for one in alike if wheels[one]["yanked"] is None and _order(one) > _order(file)}
 
 
 def _order(file: str) -> tuple[object, ...]:

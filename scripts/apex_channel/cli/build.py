@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from apex_channel.build.exchange import Exchange
 from apex_channel.build.jobs import Factory
+from apex_channel.channel.backends import open_channel
 from apex_channel.channel.channels import Channel
-from apex_channel.channel.opening import open_channel
 from apex_channel.channel.targets import Target
 from apex_channel.cli import report
 from apex_channel.cli.options import (

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from apex_channel.channel import outputs, passed_wheels
 from apex_channel.channel.attach import attach
+from apex_channel.channel.backends import open_channel
 from apex_channel.channel.catalog import YANKED
 from apex_channel.channel.channels import Channel
-from apex_channel.channel.opening import open_channel
-from apex_channel.channel.promote import promotable
-from apex_channel.channel.send_wheels import WheelOffer, offer_wheel
+from apex_channel.channel.passed_wheels import offer_wheel
 from apex_channel.channel.serve import ChannelServer
 from apex_channel.channel.targets import VISIBILITIES, Target, parse_target
-from apex_channel.channel.upload import Offer, matching, upload
+from apex_channel.channel.upload import Offer, WheelOffer, matching, promotable, upload
 from apex_channel.channel.wheels import WHEELS, id_of
 from apex_channel.channel.yank import yank
 from apex_channel.cli.options import DEFAULT_OUTPUT, Commands, folder

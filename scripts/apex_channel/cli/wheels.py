@@ -7,7 +7,7 @@ from apex_channel.build.builders import BUILDERS
 from apex_channel.build.exchange import Exchange
 from apex_channel.build.jobs import Factory
 from apex_channel.build.sdist import build_sdist
-from apex_channel.channel.opening import open_channel
+from apex_channel.channel.backends import open_channel
 from apex_channel.channel.targets import Target
 from apex_channel.cli.build import SOLVE_LIFETIME_SECONDS
 from apex_channel.cli.options import (

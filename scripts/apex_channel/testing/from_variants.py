@@ -15,7 +15,7 @@ from apex_channel.build.jobs import Factory
 from apex_channel.build.scheduler import Scheduler, Step
 from apex_channel.build.sdist import build_sdist
 from apex_channel.channel import passed_wheels
-from apex_channel.channel.send_wheels import offer_wheel
+from apex_channel.channel.passed_wheels import offer_wheel
 from apex_channel.channel.upload import upload
 from apex_channel.channel.wheels import toolkit_of
 from apex_channel.net.solver import Solver, with_cuda_driver

@@ -2,27 +2,18 @@
 
 import asyncio
 import base64
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import quote
 
 import httpx
 from rattler.package_streaming import PackageArchive
 
 from apex_channel.channel.backends.hosted import TAKEN, Hosted
-from apex_channel.channel.backends.storage import BINARY
-from apex_channel.channel.catalog import STRANDED, YANKED, Entry
-from apex_channel.channel.channels import Decision, Hidden, Note, in_order
-from apex_channel.channel.packages import (
-    Dependencies,
-    Package,
-    Record,
-    Records,
-    is_package,
-    name_parts,
-)
+from apex_channel.channel.backends.static import BINARY
+from apex_channel.channel.catalog import STRANDED, YANKED, Hidden
+from apex_channel.channel.channels import Decision, Note, Publication, Staged
+from apex_channel.channel.packages import Dependencies, Record, Records, is_package, name_parts
 from apex_channel.net.credentials import Login
 from apex_channel.util.errors import PublishError
 
@@ -49,21 +40,19 @@ class Anaconda(Hosted):
     def records(self) -> Records:
         return {file: one.record for file, one in self._files.items()}
 
-    def publish(self, entries: Sequence[Entry], new: Mapping[str, Package], note: Note) -> None:
-        for name in sorted({name_parts(file)[0] for file in in_order(entries)}):
+    def publish(self, publication: Publication, note: Note) -> None:
+        for name in sorted({name_parts(file)[0] for file in publication.hashes}):
             self._require_visibility(name)
-        super().publish(entries, new, note)
+        super().publish(publication, note)
 
     def file_url(self, file: str) -> str:
         return self._url("download", file)
 
     def digest(self, file: str) -> str | None:
-        reply = self.server.request("GET", self._url("dist", file), expect=[404])
-        if not reply.is_success:
-            return None
-        return self.server.json(reply).get("sha256") or super().digest(file)
+        found = self._get(self._url("dist", file), 404)
+        return None if found is None else found.get("sha256") or super().digest(file)
 
-    def send(self, package: Package) -> httpx.Response:
+    def send(self, package: Staged, body: BinaryIO) -> httpx.Response:
         self._register(package)
         staging = {
             "distribution_type": "conda",
@@ -72,24 +61,20 @@ class Anaconda(Hosted):
             "channels": [self.target.label],
             "sha256": package.sha256,
         }
-        reply = self._call("POST", self._url("stage", package.file), staging, *TAKEN)
+        reply = self.request("POST", self._url("stage", package.file), TAKEN, json=staging)
         if not reply.is_success:
             return reply
-        match self.server.json(reply):
+        match self._json(reply):
             case {"post_url": str(url), "form_data": dict(fields), "dist_id": identifier}:
                 fields["Content-Length"] = str(package.record["size"])
                 md5 = bytes.fromhex(package.record["md5"])
                 fields["Content-MD5"] = base64.b64encode(md5).decode()
             case _:
-                raise self.server.error(httpx.Response(200, text="no form", request=reply.request))
-
-        def form(stack: ExitStack) -> dict[str, Any]:
-            file = stack.enter_context(package.path.open("rb"))
-            return {"data": fields, "files": {"file": (package.file, file, BINARY)}}
-
-        self.server.request("POST", url, form, is_signed=True)
+                raise self.error(httpx.Response(200, text="no form", request=reply.request))
+        files = {"file": (package.file, body, BINARY)}
+        self.request("POST", url, data=fields, files=files, is_signed=True)
         url = self._url("commit", package.file)
-        return self._call("POST", url, {"dist_id": identifier}, 404, *TAKEN)
+        return self.request("POST", url, (404, *TAKEN), json={"dist_id": identifier})
 
     def offer(self, file: str) -> None:
         if file not in self._files or self.target.label not in self._files[file].labels:
@@ -138,39 +123,33 @@ class Anaconda(Hosted):
             raise PublishError(f"{api} does not answer as Anaconda does. Check the URL.") from None
         return files
 
-    def _register(self, package: Package) -> None:
+    def _register(self, package: Staged) -> None:
         """Creates the package's page and its release, and leaves alone those that exist."""
         name, version, _ = name_parts(package.file)
         about = {
             "summary": asyncio.run(_summary(package)),
             "license": package.record.get("license"),
         }
-        attributes = {"name": name, "package_types": ["conda"], **about}
-        page = {"publish": False, "public_attrs": attributes}
+        page = {
+            "publish": False,
+            "public_attrs": {"name": name, "package_types": ["conda"], **about},
+        }
         if self.target.visibility:
             page["public"] = self.target.visibility == "public"
-        release: dict[str, Any] = {
-            "requirements": [],
-            "announce": False,
-            "description": None,
-            **about,
-        }
-        api, owner = self.target.api, self.target.channel
+        release = {"requirements": (), "announce": False, "description": None, **about}
         for url, content in (
-            (f"{api}/package/{owner}/{name}", page),
-            (f"{api}/release/{owner}/{name}/{version}", release),
+            (self._api("package", name), page),
+            (self._api("release", name, version), release),
         ):
-            if not self.server.request("GET", url, expect=[404]).is_success:
-                self._call("POST", url, content, 409)
+            if not self.request("GET", url, [404]).is_success:
+                self.request("POST", url, [409], json=content)
         self._require_visibility(name)  # A server may not grant what a new page has asked for.
 
     def _require_visibility(self, name: str) -> None:
         """It belongs to all versions of a package, so that of one that exists is never changed."""
-        if not (wanted := self.target.visibility):
-            return
-        url = f"{self.target.api}/package/{self.target.channel}/{name}"
-        reply = self.server.request("GET", url, expect=[404])
-        if reply.is_success and self.server.json(reply).get("public") != (wanted == "public"):
+        wanted = self.target.visibility
+        page = self._get(self._api("package", name), 404) if wanted else None
+        if page is not None and page.get("public") != (wanted == "public"):
             raise PublishError(
                 f"{name} in {self.name} is not {wanted}, so it was not sent. Change that in the "
                 "package's settings on the server, or leave out --visibility."
@@ -178,21 +157,27 @@ class Anaconda(Hosted):
 
     def _label(self, method: str, file: str, label: str) -> None:
         name, version, _ = name_parts(file)
-        url = f"{self.target.api}/channels/{self.target.channel}/{label}"
-        self._call(method, url, {"package": name, "version": version, "basename": file})
+        content = {"package": name, "version": version, "basename": file}
+        self.request(method, self._api("channels", label), json=content)
 
     def _label_of(self, state: str | None) -> str:
         return f"{self.target.label}-{state}" if state else self.target.label
 
+    def _api(self, verb: str, *path: str) -> str:
+        return "/".join([self.target.api, verb, self.target.channel, *path])
+
     def _url(self, verb: str, file: str) -> str:
-        name, version, _ = name_parts(file)
-        return f"{self.target.api}/{verb}/{self.target.channel}/{name}/{version}/{file}"
+        return self._api(verb, *name_parts(file)[:2], file)
 
-    def _get(self, url: str) -> Any:
-        return self.server.json(self.server.request("GET", url))
+    def _get(self, url: str, *expect: int) -> Any:
+        reply = self.request("GET", url, expect)
+        return self._json(reply) if reply.is_success else None
 
-    def _call(self, method: str, url: str, content: object, *expect: int) -> httpx.Response:
-        return self.server.request(method, url, lambda _: {"json": content}, expect=expect)
+    def _json(self, reply: httpx.Response) -> Any:
+        try:
+            return reply.json()
+        except ValueError:
+            raise self.error(reply) from None
 
 
 def _record(file: str, distribution: Any) -> Record:
@@ -201,7 +186,7 @@ def _record(file: str, distribution: Any) -> Record:
     return {**distribution["attrs"], **own}
 
 
-async def _summary(package: Package) -> str | None:
+async def _summary(package: Staged) -> str | None:
     archive = await PackageArchive.from_path(package.path)
     has_about = await archive.read_file("info/about.json")
     return (await archive.about_json()).summary if has_about else None

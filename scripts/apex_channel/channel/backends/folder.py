@@ -4,29 +4,30 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from apex_channel.channel.backends.storage import Document
-from apex_channel.channel.packages import SUBDIRS, Package
+from apex_channel.channel.backends.static import Document, StaticChannel
+from apex_channel.channel.channels import Staged
+from apex_channel.channel.packages import SUBDIRS
 from apex_channel.channel.wheels import WHEELS
 from apex_channel.util.errors import PublishError
 from apex_channel.util.files import copy_atomically, display, locked, replacing, sha256
 
 _UMASK_LOCK = threading.Lock()  # All threads share one umask.
+# Each package's path within the channel, and the file that holds it. Dependencies come first.
+Packages = Mapping[str, Path]
 
 
-class Folder:
+class Folder(StaticChannel):
     adopts_strays = True
-    page_names: tuple[str, ...] = ("index.html",)
+    page_names = ("index.html",)
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.name = display(root)
-
-    def urls(self) -> list[str]:
-        return [self.root.absolute().as_uri()]
+        self.urls = [root.absolute().as_uri()]
 
     def check(self) -> None:
         for folder in filter(os.path.exists, [self._nearest(), *self._folders()]):
@@ -40,6 +41,7 @@ class Folder:
                     f"cannot write to {display(folder)}: permission denied. Have its owner run "
                     "chmod g+ws on it, or choose another channel."
                 )
+        super().check()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -83,11 +85,11 @@ class Folder:
         shutil.copyfile(self.root / file, path)
         return True
 
-    def add(self, package: Package) -> None:
+    def add(self, staged: Staged) -> None:
         """The caller holds the lock, and has seen that the name is free."""
-        self._make_way(package.file)
-        copy_atomically(package.path, self.root / package.file)
-        self._flush(package.file)
+        self._make_way(staged.file)
+        copy_atomically(staged.path, self.root / staged.file)
+        self._flush(staged.file)
 
     def _folders(self) -> list[Path]:
         wheels = (Path(folder) for folder, _, _ in os.walk(self.root / WHEELS))
@@ -124,6 +126,20 @@ class Folder:
         with suppress(OSError):  # Some network file systems cannot, and need not.
             os.fsync(descriptor)
         os.close(descriptor)
+
+
+def publish(packages: Packages, channel: Path) -> None:
+    """Adds to a channel with no catalog, such as a build's own. Safe to run again."""
+    folder = Folder(channel)
+    with folder.writing():
+        for name in folder.absent({name: sha256(path) for name, path in packages.items()}):
+            copy_atomically(packages[name], channel / name)
+        update_indexes(channel)
+
+
+def update_indexes(channel: Path) -> None:
+    """The caller holds the lock."""
+    Folder(channel).refresh({})
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Tries again after a fault that may pass."""
+"""Tries again after a transient error."""
 
 import random
 import sys
@@ -17,13 +17,13 @@ CONNECT_SECONDS = 20
 T = TypeVar("T")
 
 
-class PassingFault(Exception):
+class TransientError(Exception):
     def __init__(self, reason: str, retry_after: str | None = None) -> None:
         super().__init__(reason)
         self.seconds = int(retry_after) if retry_after and retry_after.isdecimal() else 0
 
 
-def is_passing(status: int) -> bool:
+def is_transient(status: int) -> bool:
     """501 says that the server never will, and 507 that its disk is full."""
     return status in (408, 429) or (status >= 500 and status not in (501, 507))
 
@@ -33,14 +33,14 @@ def retrying(channel: str, action: Callable[[], T]) -> T:
     while True:
         try:
             return action()
-        except PassingFault as fault:
+        except TransientError as error:
             if attempt == ATTEMPTS:
                 raise PublishError(
-                    f"{channel} failed {ATTEMPTS} times, last with: {fault}\n"
+                    f"{channel} failed {ATTEMPTS} times, last with: {error}\n"
                     "Check the network and the server, then run again."
                 ) from None
             delay = FIRST_DELAY_SECONDS * 2 ** (attempt - 1) * random.uniform(0.75, 1.25)
-            delay = min(max(delay, fault.seconds), MAX_DELAY_SECONDS)
-            print(f"{channel}: {fault}. Trying again in {delay:.1f} s", file=sys.stderr)
+            delay = min(max(delay, error.seconds), MAX_DELAY_SECONDS)
+            print(f"{channel}: {error}. Trying again in {delay:.1f} s", file=sys.stderr)
             time.sleep(delay)
             attempt += 1

@@ -1,7 +1,6 @@
 """A channel in an S3 bucket. Every write is conditional, so publishers need no lock."""
 
-import base64
-import hashlib
+import io
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,28 +10,16 @@ from typing import Any, BinaryIO, TypeVar
 import urllib3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.utils import calculate_md5
 
-from apex_channel.channel.backends.retries import (
-    CONNECT_SECONDS,
-    SILENCE_SECONDS,
-    PassingFault,
-    is_passing,
-    retrying,
-)
-from apex_channel.channel.backends.s3_settings import Settings
-from apex_channel.channel.backends.storage import (
-    BINARY,
-    Document,
-    Stale,
-    content_type,
-    until_current,
-)
-from apex_channel.channel.packages import Package, overwrite_error
+from apex_channel.channel.backends import retries
+from apex_channel.channel.backends.static import Document, Stale, StaticChannel, content_type
+from apex_channel.channel.channels import Staged
 from apex_channel.channel.targets import Target
 from apex_channel.net.credentials import quoted, variable
 from apex_channel.net.network import Network
+from apex_channel.net.s3_settings import Settings
 from apex_channel.util.errors import CredentialError, PublishError
-from apex_channel.util.files import scratch_folder, sha256
 
 PROBE = ".conditional-writes"
 MAX_BYTES = 5 << 30  # Of one request.
@@ -50,10 +37,10 @@ class _Missing(PublishError):
     """It reaches the user only from a request that names no file that could be missing."""
 
 
-class Bucket:
+class Bucket(StaticChannel):
     adopts_strays = False
     # A bucket has no folders: it answers a URL that ends in a slash with the object of that name.
-    page_names: tuple[str, ...] = ("index.html", "")
+    page_names = ("index.html", "")
 
     def __init__(self, target: Target) -> None:
         self.name = target.name
@@ -61,13 +48,12 @@ class Bucket:
         self._prefix = f"{path}/" if path else ""
         self._settings = Settings.find(self._bucket)
         self._client = _connect(self._settings)
-
-    def urls(self) -> list[str]:
-        return [f"{self._settings.web_url}/{self._prefix}".rstrip("/"), self.name]
+        self.urls = [f"{self._settings.web_url}/{self._prefix}".rstrip("/"), self.name]
 
     def check(self) -> None:
         if self._settings.keys is None:
             raise self._refusal("none were found")
+        super().check()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -85,31 +71,23 @@ class Bucket:
         yield
 
     def read(self, name: str) -> Document:
-        def get() -> Document:
-            reply = self._client.get_object(**self._key(name))
-            if "ETag" not in reply:
-                raise PublishError(
-                    f"{self._settings.endpoint} is no S3 server. Check the endpoint."
-                )
-            return Document(name, reply["Body"].read(), reply["ETag"])
+        if (version := self._get(name, buffer := io.BytesIO())) == "":
+            raise PublishError(f"{self._settings.endpoint} is no S3 server. Check the endpoint.")
+        return Document(name, buffer.getvalue(), version) if version else Document(name, None)
 
-        try:
-            return self._call(get)
-        except _Missing:
-            return Document(name, None)
+    def fetch(self, file: str, path: Path) -> bool:
+        with path.open("wb") as writer:
+            return self._get(file, writer) is not None
 
     def replace(self, old: Document, data: bytes) -> Document:
-        options = {"IfNoneMatch": "*"} if old.data is None else {"IfMatch": old.version}
-        options["ContentType"] = content_type(old.name)
-        options["CacheControl"] = "no-cache"
-        md5 = hashlib.md5(data, usedforsecurity=False).hexdigest()
+        condition = {"IfNoneMatch": "*"} if old.data is None else {"IfMatch": old.version}
         try:
-            reply = self._call(lambda: self._put(old.name, data, md5, **options))
+            version = self._put(old.name, io.BytesIO(data), CacheControl="no-cache", **condition)
         except _Missing:
             if old.data is None:
                 raise
             raise Stale from None
-        return Document(old.name, data, reply["ETag"])
+        return Document(old.name, data, version)
 
     def remove(self, name: str) -> None:
         with suppress(_Missing):
@@ -129,46 +107,47 @@ class Bucket:
             metadata = self._call(lambda: self._client.head_object(**self._key(file)))["Metadata"]
         except _Missing:
             return None
-        if sha := {key.lower(): value for key, value in metadata.items()}.get("sha256"):
-            return sha
-        with scratch_folder() as scratch:  # Another tool has put it there.
-            return sha256(scratch / "package") if self.fetch(file, scratch / "package") else None
+        # A file that another tool has put there lacks it.
+        sha = {key.lower(): value for key, value in metadata.items()}.get("sha256")
+        return sha or super().digest(file)
 
-    def fetch(self, file: str, path: Path) -> bool:
-        def get() -> None:
-            body = self._client.get_object(**self._key(file))["Body"]
-            with path.open("wb") as writer:
-                shutil.copyfileobj(body, writer)
-
-        try:
-            self._call(get)
-        except _Missing:
-            return False
-        return True
-
-    def add(self, package: Package) -> None:
-        if package.record["size"] > MAX_BYTES:
-            raise PublishError(f"{package.file} is over S3's limit of 5 GiB. Split the package.")
-        options = {"IfNoneMatch": "*", "Metadata": {"sha256": package.sha256}}
-
-        def put() -> None:
-            with package.path.open("rb") as body:
-                self._put(package.file, body, package.record["md5"], ContentType=BINARY, **options)
+    def add(self, staged: Staged) -> None:
+        if staged.path.stat().st_size > MAX_BYTES:
+            raise PublishError(f"{staged.file} is over S3's limit of 5 GiB. Split the package.")
 
         def put_or_compare() -> None:
             try:
-                self._call(put)
+                with staged.path.open("rb") as body:
+                    self._put(
+                        staged.file, body, IfNoneMatch="*", Metadata={"sha256": staged.sha256}
+                    )
             except Stale:  # Another publisher came first, or an attempt whose reply was lost.
-                if (held := self.digest(package.file)) is None:
+                if self.absent({staged.file: staged.sha256}):
                     raise
-                if held != package.sha256:
-                    raise overwrite_error(package.file, self.name) from None
 
-        until_current(put_or_compare, self)
+        self.until_current(put_or_compare)
 
-    def _put(self, name: str, body: bytes | BinaryIO, md5: str, **options: Any) -> Any:
-        checksum = base64.b64encode(bytes.fromhex(md5)).decode()
-        return self._client.put_object(**self._key(name), Body=body, ContentMD5=checksum, **options)
+    def _get(self, name: str, writer: BinaryIO) -> str | None:
+        """Returns its ETag, if there is such a file."""
+
+        def get() -> str:
+            reply = self._client.get_object(**self._key(name))
+            writer.truncate(writer.seek(0))
+            shutil.copyfileobj(reply["Body"], writer)
+            return reply.get("ETag", "")
+
+        with suppress(_Missing):
+            return self._call(get)
+        return None
+
+    def _put(self, name: str, body: BinaryIO, **options: Any) -> str:
+        options |= {"ContentType": content_type(name), "ContentMD5": calculate_md5(body)}
+
+        def put() -> str:
+            body.seek(0)
+            return self._client.put_object(**self._key(name), Body=body, **options)["ETag"]
+
+        return self._call(put)
 
     def _key(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
@@ -183,12 +162,12 @@ class Bucket:
             except (exceptions.BotoCoreError, *BROKEN_CONNECTION) as error:
                 reason = quoted([error])
                 if isinstance(error, BROKEN_CONNECTION) and "CERTIFICATE_VERIFY" not in str(error):
-                    raise PassingFault(reason) from None
+                    raise retries.TransientError(reason) from None
                 raise PublishError(
                     f"cannot use {self.name}: {reason}. Check its settings."
                 ) from None
 
-        return retrying(self.name, attempt)
+        return retries.retrying(self.name, attempt)
 
     def _translate(self, reply: Any) -> Exception:
         status, code = reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"].get("Code")
@@ -205,8 +184,14 @@ class Bucket:
             return Stale()
         if status in (401, 403) or code in BAD_KEYS:
             return self._refusal(reason)
-        if is_passing(status) or code in ("RequestTimeout", "IncompleteBody", "BadDigest"):
-            return PassingFault(reason, reply["ResponseMetadata"]["HTTPHeaders"].get("retry-after"))
+        if retries.is_transient(status) or code in (
+            "RequestTimeout",
+            "IncompleteBody",
+            "BadDigest",
+        ):
+            return retries.TransientError(
+                reason, reply["ResponseMetadata"]["HTTPHeaders"].get("retry-after")
+            )
         return PublishError(
             f"{self.name} answered: {reason}\nCheck the bucket's region and free space, and that "
             "its server supports conditional writes."
@@ -232,8 +217,8 @@ def _connect(settings: Settings) -> Any:
         signature_version="s3v4" if settings.keys else UNSIGNED,
         s3={"addressing_style": "path" if settings.is_path_style else "virtual"},
         retries={"total_max_attempts": 1},  # Its own would miss a download that breaks off.
-        connect_timeout=CONNECT_SECONDS,
-        read_timeout=SILENCE_SECONDS,
+        connect_timeout=retries.CONNECT_SECONDS,
+        read_timeout=retries.SILENCE_SECONDS,
         proxies={"http": proxy, "https": proxy} if proxy else {},
         # Many servers lack the newer checksums, and all have Content-MD5.
         request_checksum_calculation="when_required",

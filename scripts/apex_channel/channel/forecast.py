@@ -1,19 +1,24 @@
-"""Works out what each kind of GPU user gets from a channel, so that no change takes their GPU.
+"""Works out what users would get from a channel after a change, before it is made.
 
-A solver takes the highest version before it looks at the toolkit. So one CPU build of a new release
-outranks every CUDA build of the release before.
+A solver takes the highest version before it looks at the toolkit, so one CPU build of a new release
+outranks every CUDA build of the release before. Builds of other sources at one version differ only
+in their digests, and it then goes by the time of building, so a revert needs a later time.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 
 from rattler import MatchSpec, PackageRecord
 
+from apex_channel.channel.catalog import Entry, Timestamps
 from apex_channel.channel.packages import (
     NOARCH,
     Dependencies,
+    Hashes,
     Records,
     is_package,
     name_parts,
@@ -25,6 +30,7 @@ from apex_channel.util.errors import PublishError
 
 # As in cuda129_h1a2b3c4d_229. The last digit is the minor version.
 GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+)[0-9](?=[_-]|$)")
+DIGEST = re.compile(r"(?<![a-z0-9])h[0-9a-f]{8}(?![a-z0-9])")
 CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
 
 
@@ -76,7 +82,7 @@ class Move:
 
 def moves(before: Records, after: Records) -> list[Move]:
     """The users who have a build for their GPU in one index, and get another from the next."""
-    old, new = _Index(before), _Index(after)
+    old, new = _Solver(before), _Solver(after)
     found = []
     for user in sorted(set(old.users())):
         (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
@@ -93,23 +99,51 @@ def require_no_loss(found: list[Move], channel: str, remedy: str) -> None:
         )
 
 
-def sending_order(variant: str) -> tuple[bool, int]:
-    """Lowest for the variants that the most GPUs can run."""
-    toolkit = GPU_TOOLKIT.match(variant)
-    return not toolkit, int(toolkit[2]) if toolkit else 0
+def in_order(entries: Sequence[Entry]) -> Hashes:
+    """Dependencies first, and the variants that the most GPUs can run before the others.
+
+    A server offers each file as it arrives, and an upload may break off at any of them.
+    """
+    places: dict[str, tuple[float, int]] = {}
+    for entry in entries:
+        toolkit = GPU_TOOLKIT.match(entry["id"])
+        for depth, file in enumerate(reversed(entry["packages"])):
+            place = int(toolkit[2]) if toolkit else math.inf, -depth
+            turn, height = places.get(file, place)
+            places[file] = min(turn, place[0]), min(height, place[1])
+    hashes = {file: sha for one in entries for file, sha in one["packages"].items()}
+    return {file: hashes[file] for file in sorted(hashes, key=places.__getitem__)}
 
 
-class _Index:
+def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[str, Timestamps]:
+    """Those of `files` that solvers would pass over, each with the builds that they may take.
+
+    Of two rivals that are both among `files`, the later at their source counts.
+    """
+    groups: dict[tuple[object, ...], Timestamps] = defaultdict(dict)
+    for file, one in sorted(index.items()):
+        key = one["name"], one["version"], DIGEST.sub("h", one["build"]), one.get("build_number", 0)
+        groups[key][file] = one.get("timestamp") or 0
+    found = {}
+    for times in groups.values():
+        if own := times.keys() & files:
+            best = max(own, key=lambda file: (at_source.get(file) or times[file], file))
+            if rivals := {
+                f: time for f, time in times.items() if f != best and time >= times[best]
+            }:
+                found[best] = rivals
+    return found
+
+
+class _Solver(Dependencies):
     def __init__(self, records: Records) -> None:
-        self._records = {file: one for file, one in records.items() if is_package(file)}
-        self._graph = Dependencies(self._records)
-        self._by_name: dict[str, list[str]] = {}
-        for file in sorted(self._records, key=lambda f: (rank(records[f]), f), reverse=True):
-            self._by_name.setdefault(records[file]["name"], []).append(file)
+        super().__init__(
+            {file: records[file] for file in sorted(filter(is_package, records))[::-1]}
+        )
 
     def users(self) -> Iterator[User]:
         """Those whom some GPU build is for. Nobody asks for another package's compiled library."""
-        required = {spec_name(spec) for file in self._records for spec in self._specs(file)}
+        required = {spec_name(spec) for file in self._records for spec in self.specs(file)}
         for file in self._records:
             name, _, build = name_parts(file)
             is_library = name in required and not file.startswith(f"{NOARCH}/")
@@ -117,7 +151,7 @@ class _Index:
                 continue
             family, driver = toolkit[1], int(toolkit[2]) if toolkit[1] == CUDA else 0
             yield User(name, family, driver)
-            if (variant := variant_of(build)) and PYTORCH in map(spec_name, self._specs(file)):
+            if (variant := variant_of(build)) and PYTORCH in map(spec_name, self.specs(file)):
                 yield User(name, family, driver, (variant.pytorch, variant.toolkit))
 
     def solve(self, user: User) -> tuple[str | None, bool]:
@@ -125,7 +159,7 @@ class _Index:
 
         The recipes rank a release's CUDA builds, and whoever needs another one names it.
         """
-        fitting = filter(self._installer(user), self._by_name.get(user.package, ()))
+        fitting = filter(self._installer(user), self.match(user.package))
         if (best := next(fitting, None)) is None or user.runs(best):
             return best, best is not None
         version, number, _ = rank(self._records[best])
@@ -142,15 +176,12 @@ class _Index:
         def installs(file: str) -> bool:
             if file not in known:
                 known[file] = True  # Ends a cycle of requirements.
-                known[file] = all(map(user.meets, self._specs(file))) and all(
-                    any(map(installs, choices)) for choices in self._graph.of(file)
+                known[file] = all(map(user.meets, self.specs(file))) and all(
+                    any(map(installs, choices)) for choices in self.of(file)
                 )
             return known[file]
 
         return installs
-
-    def _specs(self, file: str) -> list[str]:
-        return self._records[file].get("depends") or []
 
 
 @cache
