@@ -10,9 +10,8 @@ from pathlib import Path
 from rattler import MatchSpec
 from rattler.package_streaming import extract
 
-from apex_channel.build.builders import BUILDERS
 from apex_channel.net.solver import Solver
-from apex_channel.net.tools import Tools
+from apex_channel.net.tools import BUILDERS, Tools
 from toy import CHECKOUT, Toy
 
 META_YAML = """\
@@ -67,8 +66,8 @@ def toy_in_both_forms(root):
 @functools.cache
 def installed(builder: str) -> Path:
     """Installs a builder from the real channel, as a test's own mirror could not."""
-    tools = Tools(Solver())
-    return tools.rattler_build() if builder == BUILDERS[0] else tools.environment(builder)
+    program = Tools(Solver()).program(builder)
+    return program if builder == BUILDERS[0] else program.parent
 
 
 def real_project(root: Path) -> Toy:

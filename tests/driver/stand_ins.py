@@ -5,11 +5,13 @@ import json
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
-from apex_channel.build.builders import Builder
 from apex_channel.channel.backends.folder import update_indexes
 from apex_channel.net.solver import Solver
+from apex_channel.net.tools import Tools
+from apex_channel.plan.renders import Renderer
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.layout import Project
+from apex_channel.util.memo import Memo
 from toy import CHECKOUT
 
 EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000
@@ -38,12 +40,13 @@ def add_package(
 
 def render_recipes(is_wanted):
     """The real recipes for these variants, as JSON in which every digest is the word DIGEST."""
-    project, builder = Project(CHECKOUT), Builder(Solver())
+    project = Project(CHECKOUT)
+    renderer = Renderer(project, Tools(Solver()), Memo())
     names = [path.parent.name.upper().replace("-", "_") for path in project.recipe_files()]
     digests = {f"DIGEST_{name}": "DIGEST" for name in names}
     variants = filter(is_wanted, load_variants(project))
     with ThreadPoolExecutor(2) as pool:
-        rendered = pool.map(lambda v: builder.render(project.recipes, v, digests), variants)
+        rendered = pool.map(lambda v: renderer.render(v, digests), variants)
         return json.dumps([recipe for recipes in rendered for recipe in recipes])
 
 

@@ -6,8 +6,9 @@ import zipfile
 import pytest
 from rattler import Version
 
-import check_clients
 import gpu_check
+from apex_channel import cli
+from apex_channel.testing import clients
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def channel(tmp_path):
 
 
 def test_a_variant_chooses_its_build(channel):
-    assert check_clients.apex_spec(channel, None) == "apex-pytorch"
-    assert check_clients.apex_spec(channel, "cpu-pytorch2.10") == "apex-pytorch * cpu_pytorch210_*"
+    assert clients.apex_spec(channel, None) == "apex-pytorch"
+    assert clients.apex_spec(channel, "cpu-pytorch2.10") == "apex-pytorch * cpu_pytorch210_*"
 
 
 @pytest.mark.parametrize(
@@ -38,8 +39,7 @@ def test_a_missing_package_is_refused_before_anything_is_written(
     channel, tmp_path, monkeypatch, capsys, arguments, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["test-clients", "--output", "output", *arguments])
-    assert check_clients.main() == 2
+    assert cli.run(["test-clients", "--output", "output", "-k", "timm", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "output").exists()
 
@@ -49,7 +49,7 @@ def test_a_missing_package_is_refused_before_anything_is_written(
     [("3.12.0", "2.10.0", True), ("3.11.9", "2.10.0", False), ("3.12.0", "2.5.1", False)],
 )
 def test_megatron_is_left_out_where_it_cannot_run(python, pytorch, fits):
-    lines = check_clients.requirements_for({"python": Version(python), "pytorch": Version(pytorch)})
+    lines = clients.requirements_for({"python": Version(python), "pytorch": Version(pytorch)})
     names = [line.split("==")[0] for line in lines]
     assert ("megatron-core" in names) == fits
     assert {"timm", "onnx"} <= set(names)
@@ -57,7 +57,7 @@ def test_megatron_is_left_out_where_it_cannot_run(python, pytorch, fits):
 
 @pytest.fixture
 def wheels(tmp_path):
-    listed = (check_clients.TESTS / "clients.txt").read_text()
+    listed = (clients.TESTS / "clients.txt").read_text()
     for name in re.findall(r"^\w+", listed.replace("-", "_"), re.MULTILINE):
         with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}/__init__.py", name)

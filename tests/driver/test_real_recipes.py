@@ -3,9 +3,9 @@
 import pytest
 
 import apex_channel
-from apex_channel.build.builders import Builder
 from apex_channel.channel.variant import variant_of
 from apex_channel.net.solver import Solver
+from apex_channel.net.tools import Tools
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.plan.recipes import builds_of
 from apex_channel.plan.renders import Renderer
@@ -25,7 +25,7 @@ def project(tmp_path):
 
 def plans(project, *ids):
     memo = Memo(project.root.parent / "renders")
-    renderer = Renderer(project.project, Builder(Solver()), memo)
+    renderer = Renderer(project.project, Tools(Solver()), memo)
     variants = [variant for variant in load_variants(project.project) if variant.id in ids]
     assert len(variants) == len(ids)
     return [VariantPlan(variant, builds_of(variant, renderer), None) for variant in variants]

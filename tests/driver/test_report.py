@@ -10,7 +10,7 @@ from apex_channel.plan.planner import VariantPlan
 from apex_channel.testing.outcome import Check, Outcome, Result, exit_code
 from apex_channel.util import logs
 from apex_channel.util.errors import SuiteError
-from apex_channel.util.junit import Tally
+from apex_channel.util.junit import read_cases
 
 PLAN = VariantPlan(Variant({"toolkit": "cuda129", "pytorch": "2.10"}), [], None)
 ON_GPU = '<properties><property name="gpu" value="true"/></properties>'
@@ -31,7 +31,7 @@ def test_the_table_says_whether_gpu_tests_ran(tmp_path, cases, tests, gpu):
     body = "".join(f"<testcase>{case}</testcase>" for case in cases)
     junit.write_text(f"<testsuites><testsuite>{body}</testsuite></testsuites>")
     outcome = Outcome(PLAN, Result.PUBLISHED, 50, [Check("3.10", seconds=9.6)])
-    outcome.checks[0].tests.add(junit)
+    outcome.checks[0].tests.add(read_cases(junit))
     text = io.StringIO()
     Console(file=text, width=120).print(outcome_table([outcome]))
     row = [cell.strip() for cell in text.getvalue().splitlines()[-1].split("   ") if cell.strip()]
@@ -53,7 +53,7 @@ def test_rocm_kernels_are_reported_as_compiled_but_not_run(tmp_path, result, sta
 def test_a_torn_junit_report_fails_the_variant(tmp_path):
     (tmp_path / "junit.xml").write_text("<testsuites><test")
     with pytest.raises(SuiteError, match=r"damaged junit\.xml"):
-        Tally().add(tmp_path / "junit.xml")
+        read_cases(tmp_path / "junit.xml")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from apex_channel.channel.catalog import make_entry, top
 from apex_channel.channel.forecast import in_order
 from apex_channel.channel.targets import parse_target
 from apex_channel.net.solver import Solver
-from apex_channel.testing.releases import Catalog
+from apex_channel.testing.releases import Releases
 from apex_channel.util.layout import Output
 from publishing import InFolder, pack, sha, stem
 
@@ -98,7 +98,7 @@ def promoted(channel, driver, tmp_path):
 
 def verified(channel):
     """The packages that verify asks for, by variant."""
-    releases = Catalog(parse_target(channel.target), Solver()).releases()
+    releases = Releases(parse_target(channel.target), Solver()).all()
     return {
         one.variant.id: [record.file_name for record in [*one.packages, *one.add_ons]]
         for one in releases

@@ -2,15 +2,15 @@ import shutil
 
 import pytest
 
-from apex_channel.cli.variant_table import CATALOG, PAGE, generate
+from apex_channel.cli.generated import CATALOG, PAGE, generate
 from apex_channel.util.errors import InputError
 from apex_channel.util.layout import Project
 from toy import CHECKOUT, Toy
 
 
-def test_the_install_page_and_the_doctor_are_current():
+def test_the_generated_files_are_current():
     for path, text in generate(Project(CHECKOUT)).items():
-        assert path.read_text("utf-8") == text, "Run `scripts/pixi run variant-table`."
+        assert path.read_text("utf-8") == text, "Run `scripts/pixi run reference`."
 
 
 def test_a_new_toolkit_reaches_both(tmp_path):

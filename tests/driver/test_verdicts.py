@@ -2,10 +2,8 @@
 
 import pytest
 
-from apex_channel.plan.recipes import RecipeTest
 from apex_channel.testing.runner import Runner
 from apex_channel.util.errors import SuiteError
-from apex_channel.util.junit import Tally
 from shipping import ON_GPU
 
 PASSED, SKIPPED = "<testcase/>", "<testcase><skipped/></testcase>"
@@ -18,10 +16,11 @@ def judge(folder, reports):
         "true" if cases is None else f"echo '<testsuite>{cases}</testsuite>' >junit.xml"
         for cases in reports
     ]
-    tests = [(f"p{number}", RecipeTest(script, [])) for number, script in enumerate(scripts)]
+    tests = [(f"p{number}", script) for number, script in enumerate(scripts)]
     (folder / "env").mkdir()
-    Runner(folder / "env", folder, folder / "log").run_tests(tests, tally := Tally())
-    return dict(tally.all)
+    runner = Runner(folder / "env", folder, folder / "log")
+    runner.run_tests(tests)
+    return dict(runner.tally.all)
 
 
 @pytest.mark.parametrize(

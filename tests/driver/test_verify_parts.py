@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from apex_channel.channel.variant import Variant, variant_of
 from apex_channel.cli import verify_reports as reports
-from apex_channel.testing.trial import Trial
-from apex_channel.testing.verifier import modules_in
+from apex_channel.testing.verifier import Trial, modules_in
+from apex_channel.util.errors import SuiteError
 
 VARIANT = Variant({"toolkit": "cpu", "pytorch": "2.10"})
 TEXT = st.text(st.characters() | st.sampled_from("`<>&*_[]\\\n\x1b\ud800"), min_size=1)
@@ -41,14 +41,18 @@ def test_modules_are_found_among_a_packages_files():
 
 @given(TEXT)
 def test_any_text_leaves_the_junit_report_readable(text):
-    trial = Trial(VARIANT, "3.13", failure=text, collect_env=text, imports={"a": text})
+    trial = Trial(
+        "3.13", variant=VARIANT, error=SuiteError(text), collect_env=text, imports={"a": text}
+    )
     root = ElementTree.fromstring(reports.junit([trial], {"Host": text}))
     assert (root.get("tests"), root.get("failures")) == ("2", "2")
 
 
 @given(TEXT.filter(lambda text: not re.search("[\ud800-\udfff]", text)))
 def test_any_text_stays_text_in_the_summary(text):
-    summary = reports.markdown([Trial(VARIANT, failure=text)], {"Host": text}).decode()
+    summary = reports.markdown(
+        [Trial(variant=VARIANT, error=SuiteError(text))], {"Host": text}
+    ).decode()
     shown = summary.split("\n")[2].removeprefix("- Host: ")
     assert not re.search(r"[<>`*\[\]]", re.sub(r"\\.", "", shown))
     assert html.unescape(re.sub(r"\\(.)", r"\1", shown)) == " ".join(text.split())

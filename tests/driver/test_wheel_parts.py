@@ -6,11 +6,10 @@ import subprocess
 
 import pytest
 
-from apex_channel.build.audit import manylinux
-from apex_channel.build.audit.wheel import check_library, differences
+from apex_channel.build.audit.wheel import check_library, differences, least_glibc, platforms
 from apex_channel.net.solver import with_cuda_driver
 from apex_channel.plan.variant_files import load_variants
-from apex_channel.plan.wheels import select
+from apex_channel.plan.wheels import select_toolkits
 from apex_channel.util.files import sha256
 from apex_channel.util.layout import Project
 from toy import CHECKOUT
@@ -27,7 +26,9 @@ from toy import CHECKOUT
     ],
 )
 def test_toolkits_are_chosen(pattern, driver, toolkits):
-    chosen = select(load_variants(Project(CHECKOUT)), [pattern], with_cuda_driver([], driver))
+    chosen = select_toolkits(
+        load_variants(Project(CHECKOUT)), [pattern], with_cuda_driver([], driver)
+    )
     assert [variant.toolkit for variant in chosen] == toolkits
 
 
@@ -67,8 +68,8 @@ def faults(link):
     ],
 )
 def test_the_tag_is_the_oldest_that_is_true(link, version, tags):
-    glibc = manylinux.least_glibc(link("libc.so.6", version))
-    assert manylinux.platforms(glibc) == [f"{tag}_{platform.machine()}" for tag in tags]
+    glibc = least_glibc(link("libc.so.6", version))
+    assert platforms(glibc) == [f"{tag}_{platform.machine()}" for tag in tags]
 
 
 def test_a_wheel_asks_no_more_of_glibc_than_pytorchs_do(faults):

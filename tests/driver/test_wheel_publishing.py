@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import hosts
+from apex_channel.build.store import WheelStore
 from apex_channel.channel.passed_wheels import record_path
-from apex_channel.testing.index import write_index
+from apex_channel.util.layout import Output
 from publishing import Built, InFolder, sha
 from toy import CPU, GPU
 from wheelhouse import RUN, Wheelhouse, listed, pip_lines, write_gh
@@ -25,11 +26,11 @@ def house(tmp_path):
 
 def test_the_output_folders_index_lists_only_what_passed(house):
     untested, altered = house.add_wheel("cpu", "0.2"), house.add_wheel("cuda130")
-    write_index(house.folder)
+    WheelStore(Output(house.folder.parent)).write_index()
     assert listed(InFolder(house.root)) == house.hashes
     untested.with_name(f"{untested.name}.json").unlink()
     altered.write_bytes(altered.read_bytes() + b"\0")
-    write_index(house.folder)
+    WheelStore(Output(house.folder.parent)).write_index()
     assert sorted(listed(InFolder(house.root))) == list(house.files)[:2]
     assert 'data-requires-python="&gt;=3.9"' in (house.folder / "cpu/apex/index.html").read_text()
     assert 'href="apex/"' in (house.folder / "cpu/index.html").read_text()

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 import tomllib
 
-from apex_channel.build.builders import BUILDERS, Builder
-from apex_channel.build.meta_yaml import LAUNCHER
+from apex_channel.build.builders import LAUNCHER
 from apex_channel.net.solver import Solver
-from apex_channel.net.tools import VERSIONS
+from apex_channel.net.tools import BUILDERS, VERSIONS, Tools
+from apex_channel.plan.renders import Renderer
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.layout import Project
+from apex_channel.util.memo import Memo
 from building import canonical, installed, published, real_project, toy_in_both_forms
 from loopback import serve_folder, write_channel
 from toy import CHECKOUT, CPU, GPU
@@ -193,9 +194,8 @@ def test_both_forms_of_each_real_recipe_render_alike(run, tmp_path, builder, var
     variant = next(v for v in load_variants(Project(project.root)) if v.id == variant_id)
     names = [path.parent.name for path in recipes.glob("*/recipe.yaml")]
     digests = {"DIGEST_" + n.upper().replace("-", "_"): f"{i:08x}" for i, n in enumerate(names)}
-    expected = [
-        facts_of_recipe_yaml(r) for r in Builder(Solver()).render(recipes, variant, digests)
-    ]
+    renderer = Renderer(project.project, Tools(Solver()), Memo())
+    expected = [facts_of_recipe_yaml(recipe) for recipe in renderer.render(variant, digests)]
 
     config, result = tmp_path / "variant.yaml", tmp_path / "rendered.json"
     config.write_text(variant.config())

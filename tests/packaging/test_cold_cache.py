@@ -6,8 +6,8 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
-from apex_channel.build.builders import BUILDERS
 from apex_channel.net.solver import Solver
+from apex_channel.net.tools import BUILDERS
 from building import installed, toy_in_both_forms
 from loopback import PACKAGE, Server, write_channel
 from toy import DRIVER_ENVIRONMENT, GPU

@@ -26,7 +26,9 @@ def test_the_example_is_planned_for_each_variant_that_it_does_not_skip(project):
 
 
 def test_the_manual_shows_the_recipe_as_it_is():
-    assert (EXAMPLE / "recipe.yaml").read_text() in (CHECKOUT / "docs/extension.md").read_text()
+    assert (EXAMPLE / "recipe.yaml").read_text() in (
+        CHECKOUT / "docs/channel/variants.md"
+    ).read_text()
 
 
 @pytest.mark.slow

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex_channel.build.builders import BUILDERS
 from apex_channel.net.certificates import VARIABLES
 from apex_channel.net.mirror import Mirror, redact
 from apex_channel.net.network import PUBLIC_URL, Network
 from apex_channel.net.solver import Solver
+from apex_channel.net.tools import BUILDERS
 from apex_channel.util.errors import InputError
 from building import installed, published
 from loopback import PACKAGE, serve_folder, serve_proxy, write_certificates, write_channel

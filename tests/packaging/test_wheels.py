@@ -9,10 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import toy_wheels
 from apex_channel.util.files import locked, sha256
-from apex_channel.util.versions import numbers
 from building import real_project
 from loopback import HOST, serve_folder
 from toy import DRIVER_ENVIRONMENT
@@ -210,6 +210,6 @@ def test_what_no_index_has_is_reported_and_rocm_takes_its_own_index(toy, index):
 def test_the_real_wheel_passes_beside_the_oldest_and_the_newest_pytorch_of_pip(tmp_path):
     project = real_project(tmp_path)
     project.run("wheels", "--only", "cpu", "--strict")
-    oldest, newest = sorted(offered(project, "cpu")[1]["tests"], key=lambda r: numbers(r["torch"]))
-    assert oldest["torch"].startswith("2.1.") and numbers(newest["torch"]) >= (2, 14)
+    oldest, newest = sorted(offered(project, "cpu")[1]["tests"], key=lambda r: Version(r["torch"]))
+    assert oldest["torch"].startswith("2.1.") and Version(newest["torch"]) >= Version("2.14")
     assert min(oldest["tests"]["passed"], newest["tests"]["passed"]) > 1000

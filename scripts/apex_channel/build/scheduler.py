@@ -8,8 +8,6 @@ from apex_channel.build.disk import PackageCache
 from apex_channel.plan.upstream import Downloads
 from apex_channel.util.processes import GRACE_SECONDS, end_all, first_done
 
-TEST_TIMEOUT = 3600
-
 
 @dataclass(eq=False)
 class Step:
@@ -26,7 +24,6 @@ class Scheduler:
     jobs: int
     memory: float
     cache: PackageCache
-    test_timeout: float = TEST_TIMEOUT  # The seconds that a step gives one environment's tests.
     _running: dict[Future[None], tuple[Step, int]] = field(default_factory=dict)
 
     def run(self, steps: Sequence[Step]) -> None:

@@ -2,17 +2,16 @@
 
 import gzip
 import io
-import json
 import re
 import sys
 import tarfile
 from pathlib import Path
 
-from apex_channel.channel.catalog import FORMAT
+from apex_channel.build.store import RECORD_FORMAT
 from apex_channel.channel.passed_wheels import record_path
 from apex_channel.plan.inputs import source_files
 from apex_channel.util.errors import InputError
-from apex_channel.util.files import display, replacing, sha256
+from apex_channel.util.files import display, replacing, sha256, write_json
 from apex_channel.util.layout import Project
 
 if sys.version_info >= (3, 11):
@@ -35,8 +34,7 @@ DATE = 1577836800
 def build_sdist(project: Project, folder: Path) -> Path:
     """The sdist of sources whose wheels have passed, with the record that `upload` asks for."""
     path = write_sdist(project, folder)
-    with replacing(record_path(path)) as file:
-        file.write(json.dumps({"format": FORMAT, "sha256": sha256(path)}).encode() + b"\n")
+    write_json(record_path(path), {"format": RECORD_FORMAT, "sha256": sha256(path)})
     return path
 
 

@@ -1,32 +1,67 @@
-"""Keeps each built package under its digest, so that nothing is built twice."""
+"""Keeps each artifact under what it was made from, so that nothing is made twice."""
 
 import zipfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from apex_channel.channel.backends.folder import Packages
+from apex_channel import PACKAGE, __version__
+from apex_channel.channel import passed_wheels, simple
 from apex_channel.channel.channels import Channel
+from apex_channel.channel.packages import Hashes
 from apex_channel.plan.recipes import Build
-from apex_channel.util.files import copy_atomically, scratch_folder
+from apex_channel.plan.wheels import WheelPlan
+from apex_channel.util.files import (
+    copy_atomically,
+    locked,
+    replacing,
+    scratch_folder,
+    sha256,
+    write_json,
+)
+from apex_channel.util.layout import Output
+from apex_channel.util.memo import Memo, fingerprint
+
+RECORD_FORMAT = 1
+WHEEL_LAYOUT = 3  # Raised when the same packages would give another wheel.
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A conda package or a wheel."""
+
+    path: Path
+    sha256: str
+    packages: Hashes = field(default_factory=dict)  # Those that a wheel's files are from.
 
 
 @dataclass(frozen=True)
 class Store:
+    """Conda packages, by their digests."""
+
     folder: Path
+    _artifacts: Memo = field(default_factory=Memo)
 
     def path(self, build: Build) -> Path:
         return self.folder / build.digest / build.file
 
-    def packages(self, builds: Iterable[Build]) -> Packages:
-        return {build.file: self.path(build) for build in builds}
+    def artifact(self, build: Build) -> Artifact:
+        path = self.path(build)
+        return self._artifacts.recall(build.id, lambda: Artifact(path, sha256(path)))
 
     def add(self, build: Build, package: Path) -> None:
         copy_atomically(package, self.path(build))
 
     def has(self, build: Build) -> bool:
-        """Whether the package is here and whole. A damaged one counts as never built."""
-        return _is_whole(self.path(build))
+        """A damaged package counts as never built. It is a zip archive, with a CRC per member."""
+        try:
+            with zipfile.ZipFile(self.path(build)) as archive:
+                return archive.testzip() is None
+        except (FileNotFoundError, zipfile.BadZipFile, EOFError):
+            return False
 
     def find(self, build: Build, channel: Channel) -> bool:
         """Whether the package is built already. One that is published is taken from there.
@@ -42,11 +77,83 @@ class Store:
                     self.add(build, scratch / "package")
         return self.has(build)
 
+    @contextmanager
+    def sharing(self, build: Build, exchange: Path | None) -> Iterator[None]:
+        """Takes the package from the shards' common folder, or hands it on after the block.
 
-def _is_whole(package: Path) -> bool:
-    """A .conda file is a zip archive, which ends with its directory and has a CRC per member."""
-    try:
-        with zipfile.ZipFile(package) as archive:
-            return archive.testzip() is None
-    except (FileNotFoundError, zipfile.BadZipFile, EOFError):
-        return False
+        Whoever needs it first builds it while the others wait, so shards may run in any order.
+        """
+        if exchange is None:
+            yield
+            return
+        common = Store(exchange)
+        with locked(exchange / build.digest):
+            if not self.has(build) and common.has(build):
+                self.add(build, common.path(build))
+            yield
+            if not common.has(build) and self.has(build):
+                common.add(build, self.path(build))
+
+
+class WheelStore:
+    """output/wheels, which holds the latest wheel of each toolkit that has passed."""
+
+    def __init__(self, output: Output) -> None:
+        self._folder, self._memo = output.wheels, Memo(output.passes)
+
+    def find(self, plan: WheelPlan) -> Artifact | None:
+        """The wheel of these builds, if it is there, unaltered, and of the tested bytes."""
+        if known := self._memo.get(_key(plan)):
+            path = self._folder / plan.id / known["file"]
+            is_tested = plan.tested is None or known["packages"].items() <= plan.tested.items()
+            if is_tested and path.is_file() and sha256(path) == known["sha256"]:
+                return Artifact(path, known["sha256"], known["packages"])
+        return None
+
+    def add(self, plan: WheelPlan, wheel: Artifact, tests: list[Any]) -> Artifact:
+        target = self._folder / plan.id / wheel.path.name
+        if target != wheel.path:
+            copy_atomically(wheel.path, target)
+        origin = {"sha256": wheel.sha256, "packages": wheel.packages}
+        record = {"format": RECORD_FORMAT, **origin, "toolkit": plan.id, "tests": tests}
+        write_json(passed_wheels.record_path(target), record)
+        self._memo.put(_key(plan), {"file": target.name, **origin})
+        for earlier in set(self._wheels(plan)) - {target}:
+            passed_wheels.record_path(earlier).unlink(missing_ok=True)
+            earlier.unlink()
+        return replace(wheel, path=target)
+
+    def withdraw(self, plan: WheelPlan) -> None:
+        """Without its record, an earlier wheel is not uploaded in place of one that failed."""
+        for wheel in self._wheels(plan):
+            passed_wheels.record_path(wheel).unlink(missing_ok=True)
+
+    def write_index(self) -> None:
+        """Lets pip install from the folder. It lists the wheels that have passed, and no others."""
+        folder, wheels = self._folder, passed_wheels.passed(self._folder)
+        pages = {
+            passed_wheels.path_of(n, folder) / "index.html": n for n in simple.page_folders(wheels)
+        }
+        for path, name in pages.items():
+            with replacing(path) as file:
+                file.write(simple.render(name, wheels))
+        for path in {
+            *folder.glob("*/index.html"),
+            *folder.glob("*/apex/index.html"),
+        } - pages.keys():
+            path.unlink()
+
+    def _wheels(self, plan: WheelPlan) -> list[Path]:
+        return list((self._folder / plan.id).glob(f"apex-*+{plan.id}-*.whl"))
+
+
+def _key(plan: WheelPlan) -> object:
+    parts = [[build.id, build.digest] for build in plan.parts]
+    return ["wheel", __version__, WHEEL_LAYOUT, audit_digest(), plan.id, parts]
+
+
+@cache
+def audit_digest() -> str:
+    """Changes with the audit's code, so that what an earlier audit passed is checked again."""
+    files = [*PACKAGE.glob("build/audit/*.py"), PACKAGE / "plan/promises.py"]
+    return fingerprint({str(file.relative_to(PACKAGE)): sha256(file) for file in files})

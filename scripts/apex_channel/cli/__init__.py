@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from apex_channel import __version__
-from apex_channel.cli import build, clean, doctor, plan, publish, sdist, use, verify, wheels
+from apex_channel.cli import build, clean, doctor, publish, use, verify, wheels
 from apex_channel.util.errors import DriverError, UnavailableError
 from apex_channel.util.processes import Interrupted, raise_on_signals
 
@@ -25,7 +25,7 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    options = _parser().parse_args(arguments)
+    options = parse(arguments)
     try:
         return options.command(options)
     except DriverError as error:
@@ -41,12 +41,20 @@ def run(arguments: Sequence[str]) -> int:
         return UnavailableError.exit_code
 
 
-def _parser() -> argparse.ArgumentParser:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    options, others = make_parser().parse_known_args(arguments)
+    if "others" not in options:
+        return make_parser().parse_args(arguments)
+    options.others = others
+    return options
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="apex-channel", description="Builds, tests and publishes a conda channel."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (plan, build, wheels, sdist, verify, clean, use, doctor, publish):
+    for module in (build, wheels, publish, verify, use, doctor, clean):
         module.add_command(commands)
     return parser

@@ -1,43 +1,49 @@
-"""The commands `build-all` and `build-shared`."""
+"""The commands `plan`, `build-all` and `build-shared`."""
 
 import argparse
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from apex_channel.build.exchange import Exchange
-from apex_channel.build.jobs import Factory
+from apex_channel.build.builders import Builder
+from apex_channel.build.queue import BuildQueue
+from apex_channel.build.run import Run
 from apex_channel.channel.backends import open_channel
-from apex_channel.channel.channels import Channel
 from apex_channel.channel.targets import Target
 from apex_channel.cli import report
 from apex_channel.cli.options import (
     Commands,
     add_output,
     add_planning,
-    compiler_cache,
     folder,
     make_planner,
-    make_scheduler,
     require_available,
+    start_run,
     withhold_credentials,
 )
 from apex_channel.cli.publish import KINDS, add_publishing, destination, require_apart, target
 from apex_channel.plan.planner import AUTO, VariantPlan
-from apex_channel.plan.shards import Shard, find_job, shared_jobs
-from apex_channel.testing import wheel_outcome as wheel_report
-from apex_channel.testing.from_variants import VariantWheels
-from apex_channel.testing.outcome import Outcome, exit_code, exit_code_of
-from apex_channel.testing.variants import Pipeline
-from apex_channel.testing.wheel_outcome import WheelOutcome
+from apex_channel.plan.shards import Shard, find_job, github_matrices, shared_jobs
+from apex_channel.testing.outcome import exit_code
+from apex_channel.testing.pipeline import Pipeline
+from apex_channel.testing.wheels import WheelPipeline
 from apex_channel.util.errors import InputError
-from apex_channel.util.layout import CHANNEL_NAME, Output, exchange_folder
+from apex_channel.util.layout import CHANNEL_NAME, Output, Project, exchange_folder
 from apex_channel.util.progress import Progress, make_console
-
-# For how long build-all trusts the solver's answers. plan always asks again.
-SOLVE_LIFETIME_SECONDS = 6 * 3600
 
 
 def add_command(commands: Commands) -> None:
+    parser = commands.add_parser("plan", help="list the variants and the builds that each needs")
+    add_planning(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--github-matrix",
+        action="store_true",
+        help="print the jobs of a GitHub Actions workflow, as lines for $GITHUB_OUTPUT",
+    )
+    parser.set_defaults(command=_plan)
+
     parser = commands.add_parser("build-all", help="build, test and publish variants and wheels")
     add_planning(parser)
     add_output(parser)
@@ -74,6 +80,23 @@ def add_command(commands: Commands) -> None:
     parser.set_defaults(command=_build_shared)
 
 
+def _plan(options: argparse.Namespace) -> int:
+    planner, _ = make_planner(options, solve_lifetime=0)
+    plans = planner.plan(options.only, options.all_pythons)
+    if options.github_matrix:
+        print(report.matrices_text(github_matrices(plans), options.json))
+    elif options.json:
+        print(report.plan_json(plans))
+    else:
+        make_console().print(report.plan_table(plans))
+    if uncovered := planner.uncovered(plans):
+        is_parsed = options.json or options.github_matrix
+        print(report.uncovered_note(uncovered), file=sys.stderr if is_parsed else sys.stdout)
+    if options.strict:
+        require_available(plans)
+    return 0
+
+
 def _build_all(options: argparse.Namespace) -> int:
     output = Output(options.output)
     to = destination(options.to or Target.of_folder(output.channel), options.visibility)
@@ -86,17 +109,25 @@ def _build_all(options: argparse.Namespace) -> int:
     channel = open_channel(to)
     if options.to:  # Not only after an hour of building.
         channel.check()
-    exchange = Exchange(options.exchange or (exchange_folder() if options.shard else None))
     choose = options.shard.plans if options.shard else list
-    outcomes, wheels = _run(options, choose, channel, exchange, publishes=True)
+    exchange = options.exchange or (exchange_folder() if options.shard else None)
+    # A shard's own channel has only a part of each release, and no users.
+    force = options.force or bool(options.shard and not options.to)
+    with _planned(options, choose) as (plans, project, builder, run):
+        output.report.unlink(missing_ok=True)
+        output.wheels_report.unlink(missing_ok=True)
+        pipeline = WheelPipeline(BuildQueue(run, builder, channel, exchange))
+        variants = pipeline.variants(plans, force)
+        report.write_report(variants, output.report)
+        wheels = pipeline.of_variants(variants, project)
+        pipeline.queue.wheel_store.write_index()
+        if wheels:
+            report.write_wheel_report(wheels, output.wheels_report)
     console = make_console()
-    console.print()
-    console.print(report.outcome_table(outcomes) if outcomes else "This shard has no variant.")
+    console.print("", report.outcome_table(variants) if variants else "This shard has no variant.")
     if wheels:
-        console.print()
-        console.print(wheel_report.outcome_table(wheels))
-    results = {one.result for one in outcomes} | {one.result for one in wheels}
-    return exit_code_of(results, is_part=bool(options.shard))
+        console.print("", report.outcome_table(wheels))
+    return exit_code([*variants, *wheels], is_part=bool(options.shard))
 
 
 def _build_shared(options: argparse.Namespace) -> int:
@@ -109,47 +140,27 @@ def _build_shared(options: argparse.Namespace) -> int:
         return [plan for job in jobs for plan in job.plans()]
 
     channel = open_channel(Target.of_folder(Output(options.output).channel))
-    outcomes, _ = _run(options, choose, channel, Exchange(None), publishes=False)
-    return exit_code(outcomes, is_part=True)
+    with _planned(options, choose) as (plans, _, builder, run):
+        return exit_code(Pipeline(BuildQueue(run, builder, channel)).variants(plans), is_part=True)
 
 
-def _run(
-    options: argparse.Namespace,
-    choose: Callable[[list[VariantPlan]], list[VariantPlan]],
-    channel: Channel,
-    exchange: Exchange,
-    publishes: bool,
-) -> tuple[list[Outcome], list[WheelOutcome]]:
+@contextmanager
+def _planned(
+    options: argparse.Namespace, choose: Callable[[list[VariantPlan]], list[VariantPlan]]
+) -> Iterator[tuple[list[VariantPlan], Project, Builder, Run]]:
     """Every part plans the whole, so that it makes the choices that a single run would."""
     if options.shard and AUTO in options.only:
         raise InputError(f"--only {AUTO} differs between machines. With --shard, give a glob.")
-    output = Output(options.output)
-    planner, builder, solver = make_planner(options, SOLVE_LIFETIME_SECONDS)
-    withhold_credentials(solver)
+    planner, builder = make_planner(options)
+    withhold_credentials(solver := builder.tools.solver)
     progress = Progress(make_console())
     with progress.live(), progress.activity("plan"):
         plans = planner.plan(options.only, options.all_pythons)
     if options.strict:
         require_available(plans)
     plans = choose(plans)
-    with output.claim() as scratch, progress.live():
-        if publishes:
-            output.report.unlink(missing_ok=True)
-            output.wheels_report.unlink(missing_ok=True)
-        factory = Factory(
-            builder, progress, output, channel, scratch, compiler_cache(output), exchange
-        )
-        scheduler = make_scheduler(options, output)
-        # A shard's own channel has only a part of each release, and no users.
-        force = publishes and (options.force or bool(options.shard and not options.to))
-        outcomes = Pipeline(factory, solver, scheduler, force).run(plans)
-        if not publishes:
-            return outcomes, []
-        report.write_report(outcomes, output.report)
-        wheels = VariantWheels(factory, solver, scheduler, planner.renderer.project).run(outcomes)
-        if wheels:
-            wheel_report.write_report(wheels, output.wheels_report)
-    return outcomes, wheels
+    with start_run(options, solver, progress) as run:
+        yield plans, planner.renderer.project, builder, run
 
 
 def _shard(text: str) -> Shard:

@@ -4,15 +4,18 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from apex_channel.build.builders import BUILDERS, Builder
+from apex_channel.build.builders import Builder
 from apex_channel.build.disk import CACHE_VARIABLE, PackageCache
-from apex_channel.build.scheduler import TEST_TIMEOUT, Scheduler
-from apex_channel.channel.targets import S3
+from apex_channel.build.run import Run
+from apex_channel.build.scheduler import Scheduler
 from apex_channel.net import credentials
 from apex_channel.net.solver import Solver
+from apex_channel.net.tools import BUILDERS, RATTLER_BUILD, Tools
 from apex_channel.plan.planner import AUTO, Planner, VariantPlan
 from apex_channel.plan.renders import Renderer
 from apex_channel.plan.upstream import Upstream
@@ -21,8 +24,12 @@ from apex_channel.util import resources
 from apex_channel.util.errors import InputError, UnavailableError
 from apex_channel.util.layout import Output, find_project, memo_folder
 from apex_channel.util.memo import Memo
+from apex_channel.util.progress import Progress
 
 DEFAULT_OUTPUT = "output"
+TEST_TIMEOUT = 3600
+# For how long a build trusts the solver's answers. plan always asks again.
+SOLVE_LIFETIME_SECONDS = 6 * 3600
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -43,7 +50,7 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--builder",
         choices=BUILDERS,
-        default=BUILDERS[0],
+        default=RATTLER_BUILD,
         help="the program that builds the packages (default: %(default)s)",
     )
     parser.add_argument(
@@ -56,11 +63,14 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
     add_jobs(parser)
 
 
-def add_test_timeout(parser: argparse.ArgumentParser) -> None:
+def add_test_timeout(
+    parser: argparse.ArgumentParser, *aliases: str, default: int = TEST_TIMEOUT
+) -> None:
     parser.add_argument(
         "--test-timeout",
+        *aliases,
         type=seconds,
-        default=TEST_TIMEOUT,
+        default=default,
         metavar="SECONDS",
         help="stop and fail one environment's tests after this long (default: %(default)s)",
     )
@@ -83,7 +93,7 @@ def add_jobs(parser: argparse.ArgumentParser) -> None:
         type=count,
         default=resources.cores(),
         metavar="N",
-        help="how many cores to keep busy (default: %(default)s)",
+        help="how many cores to keep busy (default: all)",
     )
 
 
@@ -118,18 +128,16 @@ def folder(text: str) -> Path:
 
 
 def make_planner(
-    options: argparse.Namespace, solve_lifetime: float
-) -> tuple[Planner, Builder, Solver]:
-    project = find_project(options.project)
+    options: argparse.Namespace, solve_lifetime: float = SOLVE_LIFETIME_SECONDS
+) -> tuple[Planner, Builder]:
+    project, tools = find_project(options.project), Tools(solver := Solver())
     variants = load_variants(project)
-    solver = Solver()
-    builder = Builder(solver, options.builder)
-    renderer = Renderer(project, builder, Memo(memo_folder() / "renders"))
+    renderer = Renderer(project, tools, Memo(memo_folder() / "renders"), options.builder)
     upstream = Upstream(solver, Memo(memo_folder() / "solves", solve_lifetime))
-    return Planner(variants, renderer, upstream, options.jobs), builder, solver
+    return Planner(variants, renderer, upstream, options.jobs), Builder(tools, options.builder)
 
 
-def require_available(plans: list[VariantPlan]) -> None:
+def require_available(plans: Sequence[VariantPlan]) -> None:
     if reasons := [f"{plan.id}: {plan.obstacle}" for plan in plans if not plan.available]:
         headline = "some variants are unavailable. Leave them out with --only, or drop --strict."
         raise UnavailableError("\n".join([headline, *reasons]))
@@ -137,7 +145,7 @@ def require_available(plans: list[VariantPlan]) -> None:
 
 def withhold_credentials(solver: Solver) -> None:
     """From builds and tests. AWS's stay where a mirror on S3 needs them."""
-    credentials.withhold(aws=all(mirror.scheme != S3 for mirror in solver.network.mirrors))
+    credentials.withhold(aws=all(mirror.scheme != "s3" for mirror in solver.network.mirrors))
 
 
 def package_cache(output: Output) -> PackageCache:
@@ -148,14 +156,12 @@ def package_cache(output: Output) -> PackageCache:
     return PackageCache(path, is_own=not given)
 
 
-def compiler_cache(output: Output) -> str:
-    given = os.environ.get("CCACHE_DIR")
-    return str(Path(given).expanduser().absolute() if given else output.compiler_cache)
-
-
-def make_scheduler(options: argparse.Namespace, output: Output) -> Scheduler:
-    memory = resources.available_memory()
-    return Scheduler(options.jobs, memory, package_cache(output), options.test_timeout)
+@contextmanager
+def start_run(options: argparse.Namespace, solver: Solver, progress: Progress) -> Iterator[Run]:
+    output = Output(options.output)
+    with output.claim() as scratch, progress.live():
+        scheduler = Scheduler(options.jobs, resources.available_memory(), package_cache(output))
+        yield Run(output, scratch, progress, solver, scheduler, options.test_timeout)
 
 
 def torch_index(text: str | None) -> str | None:

@@ -12,9 +12,10 @@ from rich.text import Text
 
 from apex_channel.channel.variant import Variant
 from apex_channel.plan.planner import VariantPlan
-from apex_channel.testing.outcome import Check, Outcome, Result
-from apex_channel.util.files import replacing
-from apex_channel.util.junit import OUTCOMES, Tally, counts_text
+from apex_channel.plan.wheels import WheelPlan
+from apex_channel.testing.outcome import Check, Outcome, Result, failure_of
+from apex_channel.util.files import write_json
+from apex_channel.util.junit import Tally, counts_text
 from apex_channel.util.progress import duration
 
 REPORT_FORMAT = 1
@@ -72,18 +73,20 @@ def uncovered_note(ids: list[str]) -> str:
 
 
 def outcome_table(outcomes: list[Outcome]) -> Table:
-    """A row for each variant and Python."""
-    table = make_table("Variant", "Python", "Result", "Time", "Tests", "GPU tests")
+    """A row for each variant and Python, or for each wheel and PyTorch."""
+    is_of_wheels = any(isinstance(outcome.plan, WheelPlan) for outcome in outcomes)
+    subject = ["Wheel", "PyTorch"] if is_of_wheels else ["Variant"]
+    table = make_table(*subject, "Python", "Result", "Time", "Tests", "GPU tests")
     for outcome in outcomes:
-        for number, check in enumerate(outcome.checks or [Check(None)]):
-            result = check.failure or outcome.result
+        for number, check in enumerate(outcome.checks or [Check()]):
+            result = failure_of(check) or outcome.result
             assert result is not None
             text = result.value
-            if not check.failure and result in (Result.AUDIT_FAILED, Result.TEST_FAILED):
-                text = "passed, not published"  # It failed with another Python.
+            if not check.error and any(other.error for other in outcome.checks):
+                text = "passed, not published"
             seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
             table.add_row(
-                _name(outcome.plan),
+                *[_name(outcome.plan), check.about.get("torch", "-")][: len(subject)],
                 check.python or "-",
                 Text(text, STYLES.get(result, "red")),
                 "reused" if check.is_reused else duration(seconds),
@@ -94,44 +97,52 @@ def outcome_table(outcomes: list[Outcome]) -> Table:
 
 
 def write_report(outcomes: list[Outcome], path: Path) -> None:
-    report = {
-        "format": REPORT_FORMAT,
-        "variants": [_entry(one) for one in outcomes if not one.plan.is_toolkit_only],
-        "toolkits": [_entry(one) for one in outcomes if one.plan.is_toolkit_only],
-    }
-    with replacing(path) as file:
-        file.write(json.dumps(report, indent=2).encode() + b"\n")
+    variants = [_variant(one) for one in outcomes if not one.plan.is_toolkit_only]
+    toolkits = [_variant(one) for one in outcomes if one.plan.is_toolkit_only]
+    write_json(path, {"format": REPORT_FORMAT, "variants": variants, "toolkits": toolkits})
 
 
-def _entry(outcome: Outcome) -> dict[str, object]:
+def write_wheel_report(outcomes: list[Outcome], path: Path) -> None:
+    wheels = [
+        {
+            "toolkit": one.plan.id,
+            "file": one.wheel and one.wheel.path.name,
+            "sha256": one.wheel and one.wheel.sha256,
+            "bindings": [],  # Of single PyTorch minors. Format 1 has the field, and no wheel any.
+            **_verdict(one),
+        }
+        for one in outcomes
+    ]
+    write_json(path, {"format": REPORT_FORMAT, "wheels": wheels})
+
+
+def _variant(outcome: Outcome) -> dict[str, object]:
     return {
         "id": outcome.plan.id,
-        "result": _result(outcome),
-        "reason": outcome.plan.obstacle,
-        "seconds": round(outcome.seconds, 1),
-        **tallies(outcome.tests),
+        "seconds": round(outcome.build_seconds + sum(one.seconds for one in outcome.checks), 1),
+        **outcome.tests.as_json(),
         "gpu_status": gpu_status(outcome.plan.variant, outcome.result, outcome.tests),
         "packages": [{"file": file, "sha256": sha} for file, sha in outcome.hashes.items()],
         "pythons": outcome.plan.pythons,
-        "checks": [
-            {
-                "python": check.python,
-                "result": check.failure.value if check.failure else "passed",
-                "reused": check.is_reused,
-                "seconds": round(check.seconds, 1),
-                **tallies(check.tests),
-            }
-            for check in outcome.checks
-            if outcome.result != Result.BUILD_FAILED
-        ],
+        **_verdict(outcome),
     }
 
 
-def tallies(tally: Tally) -> dict[str, dict[str, int]]:
-    return {
-        "tests": {name: tally.all[name] for name in OUTCOMES},
-        "gpu_tests": {name: tally.gpu[name] for name in OUTCOMES},
-    }
+def _verdict(outcome: Outcome) -> dict[str, object]:
+    assert outcome.result is not None
+    checks = [
+        {
+            "python": check.python,
+            **({"torch": check.about["torch"]} if check.about else {}),
+            "result": failure.value if (failure := failure_of(check)) else "passed",
+            "reused": check.is_reused,
+            "seconds": round(check.seconds, 1),
+            **check.tests.as_json(),
+        }
+        for check in outcome.checks
+        if outcome.result != Result.BUILD_FAILED
+    ]
+    return {"result": outcome.result.value, "reason": outcome.plan.obstacle, "checks": checks}
 
 
 def gpu_status(variant: Variant, result: Result | None, tests: Tally) -> str:
@@ -153,8 +164,3 @@ def _files(plan: VariantPlan) -> list[dict[str, str]]:
 def make_table(*headers: str) -> Table:
     columns = (Column(header, overflow="fold") for header in headers)
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-
-
-def _result(outcome: Outcome) -> str:
-    assert outcome.result is not None
-    return outcome.result.value

@@ -1,12 +1,13 @@
-"""The command `verify`."""
+"""The commands `verify` and `test-clients`."""
 
 import argparse
 import re
 from datetime import datetime, timezone
 from pathlib import Path
 
+from packaging.version import Version
+
 from apex_channel import __version__
-from apex_channel.build.scheduler import Scheduler
 from apex_channel.channel.results import recording_channel
 from apex_channel.channel.targets import parse_target
 from apex_channel.cli import verify_reports as reports
@@ -15,24 +16,23 @@ from apex_channel.cli.options import (
     add_jobs,
     add_only,
     add_output,
+    add_test_timeout,
+    folder,
     package_cache,
-    seconds,
+    start_run,
     torch_index,
     withhold_credentials,
 )
 from apex_channel.net.solver import Solver
 from apex_channel.plan.planner import select
+from apex_channel.testing.clients import apex_spec, check_clients
 from apex_channel.testing.machine import Host
-from apex_channel.testing.recording import record
-from apex_channel.testing.releases import Catalog
-from apex_channel.testing.trial import exit_code
-from apex_channel.testing.verifier import Demands, Verifier
-from apex_channel.util import resources
-from apex_channel.util.errors import InputError
+from apex_channel.testing.releases import Releases
+from apex_channel.testing.verifier import Demands, Verifier, record
+from apex_channel.util.errors import InputError, SuiteError, UnavailableError
 from apex_channel.util.files import display, replacing
 from apex_channel.util.layout import Output
 from apex_channel.util.progress import Progress, make_console
-from apex_channel.util.versions import numbers
 
 DEFAULT_TIMEOUT = 1800
 JUNIT, SUMMARY = "junit.xml", "summary.md"
@@ -57,14 +57,7 @@ def add_command(commands: Commands) -> None:
         action="store_true",
         help="fail if there is no GPU, or if a GPU variant's GPU tests are not run",
     )
-    parser.add_argument(
-        "--test-timeout",
-        "--timeout",
-        type=seconds,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="the time limit for one environment's imports and tests (default: %(default)s)",
-    )
+    add_test_timeout(parser, "--timeout", default=DEFAULT_TIMEOUT)
     parser.add_argument(
         "--torch-index",
         metavar="URL",
@@ -86,13 +79,28 @@ def add_command(commands: Commands) -> None:
     add_jobs(parser)
     parser.set_defaults(command=_verify)
 
+    parser = commands.add_parser(
+        "test-clients",
+        help="run real clients from PyPI beside a channel's apex; other arguments go to pytest",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--channel",
+        type=folder,
+        metavar="FOLDER",
+        help="the channel (default: the output folder's)",
+    )
+    parser.add_argument(
+        "--variant", metavar="ID", help="such as cpu-pytorch2.10 (default: the solver's choice)"
+    )
+    add_output(parser)
+    parser.set_defaults(command=_test_clients, others=[])
+
 
 def _verify(options: argparse.Namespace) -> int:
     target = parse_target(options.channel)
-    pythons = sorted(set(options.python), key=numbers)
-    demands = Demands(
-        pythons, options.test_timeout, options.require_gpu, torch_index(options.torch_index)
-    )
+    pythons = sorted(set(options.python), key=Version)
+    demands = Demands(pythons, options.require_gpu, torch_index(options.torch_index))
     if options.summary and (options.summary.is_dir() or not options.summary.parent.is_dir()):
         raise InputError("--summary takes the path of a file in a folder that exists.")
     if target.folder and not (target.folder / "noarch").is_dir():
@@ -105,8 +113,8 @@ def _verify(options: argparse.Namespace) -> int:
     if options.record:
         recording_channel(target)
     withhold_credentials(solver)
-    catalog = Catalog(target, solver)
-    releases = catalog.releases()
+    catalog = Releases(target, solver)
+    releases = catalog.all()
     chosen = select([release.variant for release in releases], options.only, words=())
     host = Host.detect()
     started = datetime.now(timezone.utc)
@@ -116,19 +124,17 @@ def _verify(options: argparse.Namespace) -> int:
     output = Output(options.output)
     files = {name: output.verification / name for name in (JUNIT, SUMMARY)}
     progress = Progress(console := make_console())
-    with output.claim() as scratch, progress.live():
+    with start_run(options, solver, progress) as run:
         output.verification.mkdir(exist_ok=True)
         for file in files.values():  # An interrupted run must not leave an earlier verdict.
             file.unlink(missing_ok=True)
-        scheduler = Scheduler(options.jobs, resources.available_memory(), package_cache(output))
-        verifier = Verifier(catalog, solver, scheduler, progress, output, scratch, host, demands)
-        trials = verifier.run([release for release in releases if release.variant in chosen])
+        verifier = Verifier(run, catalog, host, demands)
+        trials = verifier.verify([release for release in releases if release.variant in chosen])
         contents = {JUNIT: reports.junit(trials, facts), SUMMARY: reports.markdown(trials, facts)}
         for name, content in contents.items():
             with replacing(files[name]) as writer:
                 writer.write(content)
-    console.print()
-    console.print(reports.table(trials))
+    console.print("", reports.trial_table(trials))
     progress.note(f"\nWrote {' and '.join(map(display, files.values()))}")
     if options.summary:
         with options.summary.open("ab") as summary:
@@ -136,7 +142,19 @@ def _verify(options: argparse.Namespace) -> int:
     if options.record:
         record(target, releases, trials)
         progress.note(f"Added the results to {target.name}")
-    return exit_code(trials)
+    if any(trial.error for trial in trials):
+        return SuiteError.exit_code
+    return UnavailableError.exit_code if all(trial.obstacle for trial in trials) else 0
+
+
+def _test_clients(options: argparse.Namespace) -> int:
+    output = Output(options.output)
+    channel = options.channel or output.channel
+    apex = apex_spec(channel, options.variant)
+    package_cache(output)
+    gpu = check_clients(output, channel, apex, options.others).gpu
+    print(f"GPU tests: {gpu['passed']} passed, {gpu['skipped']} not run")
+    return 0
 
 
 def _python(text: str) -> str:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from apex_channel.cli.report import make_table
-from apex_channel.testing.trial import Trial
+from apex_channel.testing.verifier import Trial
 from apex_channel.util.junit import counts_text, outcome_of
 from apex_channel.util.progress import duration
 
@@ -23,7 +23,7 @@ NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 MAX_SHOWN = 20
 
 
-def table(trials: list[Trial]) -> Table:
+def trial_table(trials: list[Trial]) -> Table:
     table = make_table(*HEADERS)
     for variant, python, result, *rest in _rows(trials):
         table.add_row(variant, python, Text(result, STYLES.get(result, "yellow")), *rest)
@@ -53,7 +53,7 @@ def junit(trials: list[Trial], facts: Mapping[str, str]) -> bytes:
 
 
 def markdown(trials: list[Trial], facts: Mapping[str, str]) -> bytes:
-    results = Counter(trial.result for trial in _shown(trials))
+    results = Counter(map(_result, _shown(trials)))
     blocks = [
         f"# Verification: {', '.join(f'{count} {name}' for name, count in results.items())}",
         _list(facts.items()),
@@ -63,11 +63,11 @@ def markdown(trials: list[Trial], facts: Mapping[str, str]) -> bytes:
     for trial in trials:
         if trial.obstacle:
             unsolved.setdefault(trial.variant.id, []).append(str(trial.python))
-        if trial.failure:
+        if trial.error:
             cases = (case for case in trial.cases if outcome_of(case) == "failed")
             names = [f"{case.get('classname', '')}::{case.get('name')}" for case in cases]
             errors = [error for error in trial.imports.values() if error][:1]
-            text = "\n".join([trial.failure, *errors, *names[:MAX_SHOWN]])
+            text = "\n".join([str(trial.error), *errors, *names[:MAX_SHOWN]])
             blocks += [f"## {trial.id} failed", _code(text)]
     if unsolved:
         pairs = ((variant, ", ".join(pythons)) for variant, pythons in unsolved.items())
@@ -79,6 +79,16 @@ def markdown(trials: list[Trial], facts: Mapping[str, str]) -> bytes:
             blocks += [_code(trial.collect_env)] if described.get(trial.variant.id) is trial else []
             blocks.append("</details>")
     return ("\n\n".join(blocks) + "\n").encode(errors="replace")
+
+
+def _result(trial: Trial) -> str:
+    if trial.error or trial.obstacle:
+        return "failed" if trial.error else "unavailable"
+    return "passed on CPU" if trial.missed_gpu else "passed"
+
+
+def _gpu_status(trial: Trial) -> str:
+    return counts_text(trial.tests.gpu, "not run") if trial.tests.ran_on_gpu else "not run"
 
 
 def _shown(trials: list[Trial]) -> list[Trial]:
@@ -93,16 +103,16 @@ def _rows(trials: list[Trial]) -> Iterator[list[str]]:
         yield [
             trial.variant.id,
             trial.python or "-",
-            trial.result,
+            _result(trial),
             duration(trial.seconds),
             f"{imported} of {len(trial.imports)}" if trial.imports else "-",
             counts_text(trial.tests.all) or "-",
-            trial.gpu_status,
+            _gpu_status(trial),
         ]
 
 
 def _facts(trial: Trial) -> Iterator[tuple[str, str]]:
-    yield "GPU tests", trial.gpu_status + (f" on {trial.gpu}" if trial.gpu else "")
+    yield "GPU tests", _gpu_status(trial) + (f" on {trial.gpu}" if trial.gpu else "")
     for package in trial.packages:
         yield package.file_name, f"sha256 {(package.sha256 or b'').hex()}"
 
@@ -112,10 +122,10 @@ def _own_cases(trial: Trial) -> Iterator[Element]:
     if trial.obstacle:
         yield _case("install and test", "skipped", f"unavailable: {trial.obstacle}")
         return
-    yield _case("install and test", "failure", trial.failure)
+    yield _case("install and test", "failure", str(trial.error or ""))
     for name, error in trial.imports.items():
         yield _case(f"import {name}", "failure", error)
-    if trial.is_for_gpu and not trial.tests.ran_on_gpu:
+    if trial.missed_gpu:
         yield _case("GPU tests", "skipped", "not run")
 
 

@@ -1,39 +1,37 @@
-"""The command `wheels`."""
+"""The commands `wheels` and `sdist`."""
 
 import argparse
 import re
 
-from apex_channel.build.builders import BUILDERS
-from apex_channel.build.exchange import Exchange
-from apex_channel.build.jobs import Factory
-from apex_channel.build.sdist import build_sdist
+from apex_channel.build.queue import BuildQueue
+from apex_channel.build.sdist import build_sdist, write_sdist
 from apex_channel.channel.backends import open_channel
 from apex_channel.channel.targets import Target
-from apex_channel.cli.build import SOLVE_LIFETIME_SECONDS
+from apex_channel.cli import report
 from apex_channel.cli.options import (
+    SOLVE_LIFETIME_SECONDS,
     Commands,
     add_jobs,
     add_output,
     add_project,
     add_test_timeout,
-    compiler_cache,
+    folder,
     make_planner,
-    make_scheduler,
+    require_available,
+    start_run,
     torch_index,
     withhold_credentials,
 )
 from apex_channel.net.pip import Pip
+from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.planner import AUTO
 from apex_channel.plan.variant_files import FORMS
-from apex_channel.plan.wheels import ALL, OLDEST_MINOR, WheelPlan, WheelPlanner, is_served
-from apex_channel.testing.index import write_index
-from apex_channel.testing.outcome import Result, exit_code_of
-from apex_channel.testing.venvs import Venvs, find_pythons
-from apex_channel.testing.wheel_outcome import outcome_table, write_report
+from apex_channel.plan.wheels import ALL, OLDEST_MINOR, WheelPlanner, is_served
+from apex_channel.testing.outcome import Result, exit_code
+from apex_channel.testing.torches import Torches, find_pythons
 from apex_channel.testing.wheels import WheelPipeline
-from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import display
-from apex_channel.util.layout import Output, memo_folder
+from apex_channel.util.layout import Output, find_project, memo_folder
 from apex_channel.util.memo import Memo
 from apex_channel.util.progress import Progress, make_console
 
@@ -73,44 +71,47 @@ def add_command(commands: Commands) -> None:
     add_output(parser)
     add_test_timeout(parser)
     add_jobs(parser)
-    parser.set_defaults(command=_wheels, builder=BUILDERS[0])
+    parser.set_defaults(command=_wheels, builder=RATTLER_BUILD)
+
+    parser = commands.add_parser("sdist", help="pack the sources for pip, building nothing")
+    add_project(parser)
+    parser.add_argument(
+        "--to", type=folder, default="dist", metavar="FOLDER", help="where it goes (default: dist)"
+    )
+    parser.set_defaults(command=_sdist)
 
 
 def _wheels(options: argparse.Namespace) -> int:
     output, rocm_index = Output(options.output), torch_index(options.torch_index)
     pythons = find_pythons(options.python, output.torch_cache)
-    planner, builder, solver = make_planner(options, SOLVE_LIFETIME_SECONDS)
-    withhold_credentials(solver)
+    planner, builder = make_planner(options)
+    withhold_credentials(solver := builder.tools.solver)
     pip = Pip(solver.network, Memo(memo_folder() / "solves", SOLVE_LIFETIME_SECONDS))
-    console = make_console()
-    progress = Progress(console)
+    progress = Progress(console := make_console())
     with progress.live(), progress.activity("plan"):
-        wheel_planner = WheelPlanner(planner, pip, list(pythons), options.torch, rocm_index)
-        plans = wheel_planner.plan(options.only)
+        plans = WheelPlanner(planner, pip, [*pythons], options.torch, rocm_index).plan(options.only)
     if options.strict:
-        _require_available(plans)
+        require_available(plans)
 
-    with output.claim() as scratch, progress.live():
+    with start_run(options, solver, progress) as run:
         output.wheels_report.unlink(missing_ok=True)
-        channel = open_channel(Target.of_folder(output.channel))
-        factory = Factory(
-            builder, progress, output, channel, scratch, compiler_cache(output), Exchange(None)
-        )
-        venvs = Venvs(output.torch_cache, pythons, pip, solver)
-        scheduler = make_scheduler(options, output)
-        outcomes = WheelPipeline(factory, scheduler, venvs, solver.machine).run(plans)
-        write_report(outcomes, output.wheels_report)
-        console.print()
-        console.print(outcome_table(outcomes))
-        passed = (one.wheel for one in outcomes if one.result == Result.PUBLISHED)
-        published = [wheel.path for wheel in passed if wheel]
-        if published:
-            published.append(build_sdist(planner.renderer.project, output.wheels))
-        if output.wheels.is_dir():
-            write_index(output.wheels)
-    for path in published:
+        queue = BuildQueue(run, builder, open_channel(Target.of_folder(output.channel)))
+        torches = Torches(output.torch_cache, pythons, pip, solver)
+        outcomes = WheelPipeline(queue).beside_pips_torch(plans, torches)
+        report.write_wheel_report(outcomes, output.wheels_report)
+        console.print("", report.outcome_table(outcomes))
+        paths = [o.wheel.path for o in outcomes if o.wheel and o.result == Result.PUBLISHED]
+        if paths:
+            paths.append(build_sdist(planner.renderer.project, output.wheels))
+        queue.wheel_store.write_index()
+    for path in paths:
         progress.note(display(path))
-    return exit_code_of({outcome.result for outcome in outcomes})
+    return exit_code(outcomes)
+
+
+def _sdist(options: argparse.Namespace) -> int:
+    print(display(write_sdist(find_project(options.project), options.to)))
+    return 0
 
 
 def _minor(text: str) -> str:
@@ -119,9 +120,3 @@ def _minor(text: str) -> str:
             f"expected a minor release from {OLDEST_MINOR} on, such as 2.11, or {ALL}"
         )
     return text
-
-
-def _require_available(plans: list[WheelPlan]) -> None:
-    if reasons := [f"{plan.toolkit}: {plan.obstacle}" for plan in plans if plan.obstacle]:
-        headline = "not all can be built and tested. Choose others with --only, or drop --strict."
-        raise UnavailableError("\n".join([headline, *reasons]))

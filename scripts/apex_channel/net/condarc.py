@@ -19,7 +19,7 @@ from ruamel.yaml.nodes import Node
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import WORLD_READABLE, replacing
 from apex_channel.util.layout import CHANNEL_NAME
-from apex_channel.util.yaml_file import YamlFile, is_null
+from apex_channel.util.yaml_file import YamlFile, is_null, legible
 
 SECTION = "custom_channels"
 NAMES_THAT_WORK = "conda and mamba both read only files named .condarc, condarc, *.yml or *.yaml"
@@ -86,7 +86,7 @@ def map_channel(condarc: Path, url: str) -> bool:
 
 
 def _load(text: str) -> dict[str, Any]:
-    return YAML(typ="safe", pure=True).load(text) or {}
+    return YAML(typ="safe", pure=True).load(legible(text)) or {}
 
 
 def _edit(file: YamlFile, value: str) -> str:

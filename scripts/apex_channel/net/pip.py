@@ -1,28 +1,26 @@
-"""Asks pip for PyTorch, so that the user's indexes, logins and constraints all apply."""
+"""Runs pip, so that the user's indexes, logins and constraints all apply."""
 
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from packaging.version import Version
+
 from apex_channel.net.mirror import redact
 from apex_channel.net.network import Network
-from apex_channel.testing.runner import plain_variables
 from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import scratch_folder
 from apex_channel.util.memo import Memo
-from apex_channel.util.processes import run_logged
-from apex_channel.util.versions import Version, minor_release, numbers
+from apex_channel.util.processes import ask, plain_variables, run_logged
 
 PIP = (sys.executable, "-m", "pip")
-RELEASE = re.compile(r"[0-9]+(\.[0-9]+)+(\.post[0-9]+)?(\+[a-z0-9.]+)?")
 UNREACHABLE = re.compile(r"Retry\(total=0|Could not fetch URL|401 Error")
 # pip's cache would keep gigabytes that `clean` cannot free, and no sdist may run its code here.
-FETCHING = ("--no-cache-dir", "--only-binary=:all:", "--progress-bar=off")
+INSTALLING = ("--no-cache-dir", "--only-binary=:all:", "--progress-bar=off", "--no-compile")
 PIP_REMEDY = "Check the network, the disk, and the index and constraints in `pip config list`."
 
 
@@ -30,22 +28,13 @@ PIP_REMEDY = "Check the network, the disk, and the index and constraints in `pip
 class Torch:
     """One build of one release."""
 
-    version: str  # 2.16.0, or 2.9.1+rocm6.3
+    version: Version  # 2.16.0, or 2.9.1+rocm6.3. PyPI's have no local part, and are for CUDA.
     python: str  # The minor that it is installed for.
     index: str | None = None  # None for those that pip is configured with.
 
     @property
     def minor(self) -> str:
-        return minor_release(self.version)
-
-    @property
-    def release(self) -> Version:
-        return numbers(self.version.partition("+")[0])
-
-    @property
-    def flavour(self) -> str:
-        """Empty on PyPI, whose builds are for CUDA."""
-        return self.version.partition("+")[2]
+        return f"{self.version.major}.{self.version.minor}"
 
     @property
     def arguments(self) -> list[str]:
@@ -54,65 +43,58 @@ class Torch:
 
 
 class Pip:
-    def __init__(self, network: Network, memo: Memo) -> None:
-        self._memo, self._fresh = memo, Memo()
+    def __init__(self, network: Network, memo: Memo | None = None) -> None:
+        self._memo, self._fresh = memo or Memo(), Memo()
         self._variables = plain_variables() | network.variables()
         del self._variables["PYTHONNOUSERSITE"]  # The driver's own pip may be there.
         self._variables |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
-        # Everything goes into a venv that is not the running one.
+        # Everything goes into an environment that is not the running one.
         self._variables |= {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
 
-    def torches(
-        self, pythons: Sequence[str], index: str | None, minors: Iterable[str]
-    ) -> list[Torch]:
+    def torches(self, pythons: Sequence[str], index: str | None, minors: set[str]) -> list[Torch]:
         """The releases that have a wheel for each of these Pythons on this machine.
 
         An earlier run's list is not trusted if it is empty or lacks one of `minors`, which may have
         been released since.
         """
         key = ["torches", self._settings, pythons, index]
-        pairs = self._memo.get(key)
-        if not pairs or not {minor_release(version) for version, _ in pairs}.issuperset(minors):
-            pairs = self._fresh.recall(
-                key, lambda: [[one, py] for py in pythons for one in self._list(py, index)]
-            )
-            self._memo.put(key, pairs)
-        return [Torch(version, python, index) for version, python in pairs]
+        known = [Torch(Version(one), python, index) for one, python in self._memo.get(key) or []]
+        if known and minors <= {torch.minor for torch in known}:
+            return known
+        pairs = self._fresh.recall(
+            key, lambda: [[one, py] for py in pythons for one in self._list(py, index)]
+        )
+        self._memo.put(key, pairs)
+        return [Torch(Version(one), python, index) for one, python in pairs]
 
-    def install(self, venv: Path, arguments: Iterable[str], log: Path) -> None:
-        python = f"--python={venv / 'bin' / 'python'}"
-        command = [*PIP, python, "install", "--no-compile", *FETCHING, *arguments]
-        # /tmp is often too small for PyTorch.
-        with scratch_folder(venv) as scratch:
+    def install(self, prefix: Path, arguments: Iterable[str], log: Path | None) -> None:
+        """By a conda environment's own pip, since the driver's does not run on every Python."""
+        python, is_conda = prefix / "bin" / "python", (prefix / "conda-meta").is_dir()
+        pip = [str(python), "-s", "-m", "pip"] if is_conda else [*PIP, f"--python={python}"]
+        with scratch_folder(prefix) as scratch:  # /tmp is often too small for PyTorch.
             variables = self._variables | {"TMPDIR": str(scratch)}
+            command = [*pip, "install", *INSTALLING, *arguments]
             if status := run_logged(command, log, Path.cwd(), variables):
                 raise UnavailableError(f"pip ended with status {status}. {PIP_REMEDY}")
 
     @cached_property
     def _settings(self) -> str:
         """They may hold a password, and only a hash of a key is stored."""
-        return self._ask("config", "list").stdout
+        return ask([*PIP, "config", "list"], self._variables).stdout
 
     def _list(self, python: str, index: str | None) -> list[str]:
-        options = ["--json", "--only-binary=:all:", f"--python-version={python}"]
-        answer = self._ask("index", "versions", *options, *_index_option(index), "torch")
+        command = [*PIP, "index", "versions", "--json", "--only-binary=:all:"]
+        command += [f"--python-version={python}", *_index_option(index), "torch"]
+        answer = ask(command, self._variables)
         # pip passes over an index that it cannot reach, with only a warning.
         if not UNREACHABLE.search(answer.stdout + answer.stderr):
             if answer.returncode == 0:
-                return list(filter(RELEASE.fullmatch, json.loads(answer.stdout)["versions"]))
+                versions = json.loads(answer.stdout)["versions"]
+                return [one for one in versions if not Version(one).is_prerelease]
             if "No matching distribution" in answer.stderr:
                 return []
         said = redact("\n".join(answer.stderr.strip().splitlines()[-3:]))
         raise UnavailableError(f"pip cannot list the releases of torch. {PIP_REMEDY}\n{said}")
-
-    def _ask(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
-        return subprocess.run(
-            [*PIP, *arguments],
-            env=self._variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
 
 
 def _index_option(index: str | None) -> list[str]:

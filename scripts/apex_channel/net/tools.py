@@ -3,70 +3,71 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
-import threading
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from apex_channel import SOURCES
 from apex_channel.net.cache_turn import cache_turn
 from apex_channel.net.mirror import redact
 from apex_channel.net.solver import Solver, cache_folder
 from apex_channel.util.errors import UnavailableError
-from apex_channel.util.files import locked, scratch_folder
+from apex_channel.util.files import is_made, locked, remade, scratch_folder
 from apex_channel.util.layout import tools_folder
-from apex_channel.util.versions import Version, numbers
-
-Command = list[str | Path]
+from apex_channel.util.memo import Memo
+from apex_channel.util.processes import Command, ask
 
 # As in pixi.toml. A newer rattler-build is accepted from PATH.
 VERSIONS = {"rattler-build": "0.63", "conda-build": "26.3", "boa": "0.17"}
+BUILDERS = tuple(VERSIONS)
+RATTLER_BUILD = BUILDERS[0]
 
 
 class Tools:
+    """Installs nothing until it is asked. Threads may share it."""
+
     def __init__(self, solver: Solver) -> None:
-        self._solver = solver
-        self._lock = threading.Lock()
-        self._found: dict[str, Path] = {}
+        self.solver = solver
+        self._found = Memo()
 
-    def rattler_build(self) -> Path:
-        name = "rattler-build"
-        with self._lock:
-            if name not in self._found:
-                on_path = shutil.which(name)
-                if on_path and _version(on_path) >= numbers(VERSIONS[name]):
-                    self._found[name] = Path(on_path).absolute()
-                else:
-                    self._found[name] = self._fetch(name) / "bin" / name
-            return self._found[name]
+    def program(self, name: str) -> Path:
+        """rattler-build itself, or the bin/ of another builder's environment."""
+        return self._found.recall(name, lambda: self._find(name))
 
-    def environment(self, name: str) -> Path:
-        """The prefix of the checkout's pixi environment of that name, or of one like it."""
-        with self._lock:
-            if name not in self._found:
-                pixi = SOURCES / "scripts" / "pixi"
-                is_checkout = pixi.is_file() and (SOURCES / "pixi.toml").is_file()
-                # pixi cannot take a folder as a mirror.
-                can_ask = is_checkout and self._solver.network.mirrors[0].scheme != "file"
-                self._found[name] = self._ask_pixi(pixi, name) if can_ask else self._fetch(name)
-            return self._found[name]
+    def rattler_build(self, config: Path, output: Path) -> tuple[Command, dict[str, str]]:
+        """The start of a command that renders or builds, and its variables."""
+        program = self.program(RATTLER_BUILD)
+        command: Command = [program, "build", f"--variant-config={config}"]
+        command += [f"--output-dir={output}", "--package-format=conda"]
+        command += ["--log-style=simple", "--color=never", "--wrap-log-lines=false"]
+        command += ["--experimental"]  # For load_from_file.
+        # It calls patchelf, which is installed beside it.
+        path = os.pathsep.join([*os.get_exec_path(), str(program.parent)])
+        return command, {**os.environ, "PATH": path}
 
-    def _ask_pixi(self, launcher: Path, name: str) -> Path:
-        network = self._solver.network
-        pixi = os.environ.get("PIXI_EXE") or launcher
-        manifest = SOURCES / "pixi.toml"
+    def _find(self, name: str) -> Path:
+        if name == RATTLER_BUILD:
+            on_path = shutil.which(name)
+            if on_path and _is_recent(on_path):
+                return Path(on_path).absolute()
+            return self._fetch(name) / "bin" / name
+        is_checkout = all((SOURCES / file).is_file() for file in ("scripts/pixi", "pixi.toml"))
+        # pixi cannot take a folder as a mirror.
+        can_ask = is_checkout and self.solver.network.mirrors[0].scheme != "file"
+        return (self._ask_pixi(name) if can_ask else self._fetch(name)) / "bin"
+
+    def _ask_pixi(self, name: str) -> Path:
+        network = self.solver.network
+        pixi = os.environ.get("PIXI_EXE") or SOURCES / "scripts/pixi"
         if not (SOURCES / ".pixi" / "envs" / name).exists():
             print(f"Installing {name} into its pixi environment", file=sys.stderr)
         # pixi has no option that names a configuration file, but it reads one in its home.
         with scratch_folder() as home, cache_turn(cache_folder()):
             network.rattler_config().save(home / "config.toml")
-            result = subprocess.run(
-                [pixi, "shell-hook", "--json", f"--manifest-path={manifest}", "-e", name],
-                env={**os.environ, **network.variables(), "PIXI_HOME": str(home)},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
+            result = ask(
+                [pixi, "shell-hook", "--json", f"--manifest-path={SOURCES}/pixi.toml", "-e", name],
+                {**os.environ, **network.variables(), "PIXI_HOME": str(home)},
             )
         if result.returncode != 0:
             raise UnavailableError(
@@ -78,21 +79,18 @@ class Tools:
     def _fetch(self, name: str) -> Path:
         version = VERSIONS[name]
         prefix = tools_folder() / f"{name}-{version}"
-        is_whole = prefix / ".installed"
         with locked(prefix.parent):
-            if not is_whole.exists():
+            if not is_made(prefix):
                 print(f"Installing {name} {version} into {prefix}", file=sys.stderr)
-                shutil.rmtree(prefix, ignore_errors=True)
-                records = self._solver.solve([f"{name} {version}.*"], self._solver.machine)
-                self._solver.install(records, prefix)
-                is_whole.touch()
+                with remade(prefix):
+                    records = self.solver.solve([f"{name} {version}.*"], self.solver.machine)
+                    self.solver.install(records, prefix)
         return prefix
 
 
-def _version(program: str) -> Version:
-    """Empty for a program that does not run."""
+def _is_recent(rattler_build: str) -> bool:
     try:
-        answer = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-    except OSError:
-        return ()
-    return numbers(answer)
+        answer = ask([rattler_build, "--version"]).stdout.removeprefix(RATTLER_BUILD)
+        return Version(answer) >= Version(VERSIONS[RATTLER_BUILD])
+    except (OSError, InvalidVersion):
+        return False

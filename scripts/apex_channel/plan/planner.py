@@ -1,13 +1,17 @@
 """Chooses variants, and finds out what each needs and whether the channels can provide it."""
 
 import fnmatch
-from collections.abc import Callable, Collection, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from packaging.version import Version
+
 from apex_channel.channel.variant import Variant
 from apex_channel.net.solver import Machine, with_cuda_driver
+from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.pythons import PYTHONS, spread
 from apex_channel.plan.recipes import Build, builds_of, digest_variable, installed, spec_name
 from apex_channel.plan.renders import Renderer
@@ -15,17 +19,19 @@ from apex_channel.plan.upstream import PYTORCH, Downloads, Solution, Upstream
 from apex_channel.util.errors import InputError, UnavailableError, did_you_mean
 from apex_channel.util.files import display
 from apex_channel.util.processes import first_done
-from apex_channel.util.versions import numbers
 
 AUTO = "auto"
 T = TypeVar("T")
+Plan = TypeVar("Plan", bound="VariantPlan")
 
 
 @dataclass(frozen=True)
 class VariantPlan:
+    """What a run builds and tests for one variant."""
+
     variant: Variant
     builds: list[Build]
-    obstacle: str | None  # The solver's reason, where the variant is unavailable.
+    obstacle: str | None = None  # The solver's reason, where the variant is unavailable.
     # The environments that it is checked in, by Python minor; None for one with no Python.
     environments: dict[str | None, Downloads] = field(default_factory=dict)
     build_downloads: dict[str, Downloads] = field(default_factory=dict)  # By build id.
@@ -98,35 +104,35 @@ class Planner:
         """The ids that PyTorch builds on the channel would have, from the oldest minor in use."""
         if not any(PYTORCH in map(spec_name, _test_specs(plan)) for plan in plans):
             return []
-        oldest = min(numbers(variant.pytorch) for variant in self.variants)
+        oldest = min(Version(variant.pytorch) for variant in self.variants)
         pairs = self.upstream.pytorch_builds().keys() - {
             (variant.pytorch, variant.toolkit) for variant in self.variants
         }
         return [
             Variant({"toolkit": flavour, "pytorch": minor}).id
-            for minor, flavour in sorted(pairs, key=lambda pair: (pair[1], numbers(pair[0])))
-            if numbers(minor) >= oldest
+            for minor, flavour in sorted(pairs, key=lambda pair: (pair[1], Version(pair[0])))
+            if Version(minor) >= oldest
         ]
 
     def builds(self, variant: Variant) -> list[Build]:
         return [self._checked(build) for build in builds_of(variant, self.renderer)]
 
-    def solve_build(self, build: Build, own: Collection[str]) -> Solution:
-        """What upstream must provide to build it, given the packages named `own`."""
-        machine = with_cuda_driver(self.upstream.machine, build.variant.cuda)
-        downloads: Downloads = {}
-        for kind in ("build", "host"):
+    def with_build_downloads(self, plan: Plan) -> Plan:
+        """Solves what upstream must provide for each build."""
+        own = {build.name for build in plan.builds}
+        downloads: dict[str, Downloads] = {build.id: {} for build in plan.builds}
+        for build, kind in itertools.product(plan.builds, ("build", "host")):
             specs = [spec for spec in build.requirements[kind] if spec_name(spec) not in own]
-            solution = self.upstream.solve(specs, machine)
+            solution = self.upstream.solve(specs, self._machine(build.variant))
             if solution.obstacle:
-                return solution
-            downloads |= solution.downloads
-        return Solution(None, downloads, None)
+                return replace(plan, obstacle=solution.obstacle)
+            downloads[build.id] |= solution.downloads
+        return replace(plan, build_downloads=downloads)
 
     def _pair(self, variant: Variant) -> VariantPlan:
         if variant.id not in self._plans:
             builds = self.builds(variant)
-            self._plans[variant.id] = self._solved(VariantPlan(variant, builds, None))
+            self._plans[variant.id] = self._solved(VariantPlan(variant, builds))
         return self._plans[variant.id]
 
     def _solved(self, plan: VariantPlan) -> VariantPlan:
@@ -134,14 +140,10 @@ class Planner:
         tested = self._solve(plan)
         if tested.obstacle:
             return replace(plan, obstacle=tested.obstacle)
-        downloads: dict[str, Downloads] = {}
-        for build in plan.builds:
-            solution = self.solve_build(build, {one.name for one in plan.builds})
-            if solution.obstacle:
-                return replace(plan, obstacle=solution.obstacle)
-            downloads[build.id] = solution.downloads
-        environments = {tested.python: tested.downloads}
-        return replace(plan, environments=environments, build_downloads=downloads)
+        plan = self.with_build_downloads(plan)
+        return replace(
+            plan, environments={tested.python: tested.downloads} if plan.available else {}
+        )
 
     def _toolkit_alone(self, plan: VariantPlan) -> VariantPlan | None:
         variant = plan.variant
@@ -149,8 +151,8 @@ class Planner:
         if plan.available or any(pair.available for pair in pairs):
             return None
         # Its own builds are the same beside another minor, and no other toolkit has them.
-        major, minor = numbers(variant.pytorch)
-        later = Variant({**variant.values, "pytorch": f"{major}.{minor + 1}"})
+        minor = Version(variant.pytorch)
+        later = Variant({**variant.values, "pytorch": f"{minor.major}.{minor.minor + 1}"})
         try:
             same = {build.digest for build in builds_of(later, self.renderer)}
         except InputError:  # The recipes have nothing for that minor.
@@ -166,7 +168,7 @@ class Planner:
         # A noarch package has nothing to audit, so it stays only if a compiled one needs it.
         kept = {one.id for b in builds if b.subdir != "noarch" for one in [b, *b.needs]}
         builds = [build for build in plan.builds if build.id in kept]
-        alone = self._solved(VariantPlan(variant, builds, None, is_toolkit_only=True))
+        alone = self._solved(VariantPlan(variant, builds, is_toolkit_only=True))
         return alone if builds and alone.available else None
 
     def _with_all_pythons(self, plan: VariantPlan) -> VariantPlan:
@@ -228,7 +230,12 @@ class Planner:
         )
 
     def _checked(self, build: Build) -> Build:
-        self.renderer.builder.check(build.recipe)
+        builder = self.renderer.builder
+        if builder != RATTLER_BUILD and not (form := build.recipe / "meta.yaml").is_file():
+            raise InputError(
+                f"{display(form)} is missing, and {builder} builds no other form of recipe. "
+                "Write it, or choose another --builder."
+            )
         if self._builds.setdefault(build.id, build).digest != build.digest:
             raise InputError(
                 f"{display(build.recipe / 'recipe.yaml')}: two different builds would both be "
@@ -239,10 +246,10 @@ class Planner:
 
     def _solve(self, plan: VariantPlan, python: str | None = None) -> Solution:
         pin = [f"python {python}.*"] if python else []
-        return self.upstream.solve(_test_specs(plan) + pin, self._machine(plan))
+        return self.upstream.solve(_test_specs(plan) + pin, self._machine(plan.variant))
 
-    def _machine(self, plan: VariantPlan) -> Machine:
-        return with_cuda_driver(self.upstream.machine, plan.variant.cuda)
+    def _machine(self, variant: Variant) -> Machine:
+        return with_cuda_driver(self.upstream.machine, variant.cuda)
 
     def map(self, function: Callable[..., T], items: Iterable[object]) -> list[T]:
         pool = ThreadPoolExecutor(self._jobs)

@@ -19,8 +19,8 @@ from typing import Any
 
 from rattler import MatchSpec, Platform
 
-from apex_channel.build.builders import BUILDERS
 from apex_channel.channel.variant import Variant
+from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.inputs import Inputs
 from apex_channel.plan.promises import read_promises
 from apex_channel.plan.renders import Renderer
@@ -142,8 +142,8 @@ def _make_builds(
         texts = [text.replace(_placeholder(need.name), need.digest) for text in texts]
     compiled_against = _required(recipes, "build", "host")
     content = [*texts, inputs, [need.digest for need in needs if need.name in compiled_against]]
-    builder = renderer.builder.name
-    digest = _digest(content if builder == BUILDERS[0] else [*content, builder])
+    builder = renderer.builder
+    digest = _digest(content if builder == RATTLER_BUILD else [*content, builder])
     digests = {need.name: need.digest for need in needs} | {name: digest}
     for text in texts:
         recipe = json.loads(text.replace(_placeholder(name), digest))

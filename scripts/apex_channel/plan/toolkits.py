@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from packaging.version import Version
+
 from apex_channel.channel.variant import CUDA, ROCM, named_version
-from apex_channel.util.versions import Version, dotted, numbers
 
 # The first and the last PyTorch that supports each major version of CUDA.
-FIRST_PYTORCH = {12: (2, 1), 13: (2, 9)}
-LAST_PYTORCH = {10: (1, 12), 11: (2, 7)}
+FIRST_PYTORCH = {12: "2.1", 13: "2.9"}
+LAST_PYTORCH = {10: "1.12", 11: "2.7"}
 # The first nvcc that knows an architecture, and the oldest architecture of each major version.
 FIRST_NVCC = {89: (11, 8), 90: (11, 8), 100: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8)}
 OLDEST_ARCHITECTURE = {12: 50, 13: 75}
@@ -35,13 +36,13 @@ def conflicts(lists: Mapping[str, list[str]]) -> Iterator[Conflict]:
 
 
 def _version_conflicts(
-    lists: Mapping[str, list[str]], key: str, named: Version
+    lists: Mapping[str, list[str]], key: str, named: tuple[int, ...]
 ) -> Iterator[Conflict]:
-    toolkit, wanted = lists["toolkit"][0], dotted(named)
+    toolkit, wanted = lists["toolkit"][0], "{}.{}".format(*named)
     if key not in lists:
         yield "toolkit", 0, f'the toolkit "{toolkit}" needs a line like: {key}: ["{wanted}"]'
         return
-    given = numbers(lists[key][0])
+    given = Version(lists[key][0]).release
     # conda-forge has no nvcc before 12, so that one stands in for the older ones.
     stands_in = key == CUDA and named[0] < 12 and given[0] == 12
     if given != named and not stands_in:
@@ -51,11 +52,10 @@ def _version_conflicts(
 
 def _pytorch_conflicts(minors: list[str], cuda: int) -> Iterator[Conflict]:
     for index, minor in enumerate(minors):
-        version = numbers(minor)
-        if version < FIRST_PYTORCH.get(cuda, version):
-            limit = f"starts with {dotted(FIRST_PYTORCH[cuda])}"
-        elif version > LAST_PYTORCH.get(cuda, version):
-            limit = f"ends with {dotted(LAST_PYTORCH[cuda])}"
+        if Version(minor) < Version(FIRST_PYTORCH.get(cuda, minor)):
+            limit = f"starts with {FIRST_PYTORCH[cuda]}"
+        elif Version(minor) > Version(LAST_PYTORCH.get(cuda, minor)):
+            limit = f"ends with {LAST_PYTORCH[cuda]}"
         else:
             continue
         cause = f"there is no PyTorch {minor} for CUDA {cuda}: its support {limit}."
@@ -63,7 +63,7 @@ def _pytorch_conflicts(minors: list[str], cuda: int) -> Iterator[Conflict]:
 
 
 def _architecture_conflicts(architectures: str, nvcc: str) -> Iterator[Conflict]:
-    version = numbers(nvcc)
+    version = Version(nvcc).release
     for number in map(int, re.findall(r"\b[0-9]{2,3}(?![0-9])", architectures)):
         is_dropped = number < OLDEST_ARCHITECTURE.get(version[0], 0)
         if is_dropped or version < FIRST_NVCC.get(number, version):

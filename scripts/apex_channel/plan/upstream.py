@@ -7,7 +7,6 @@ from rattler import Platform, RepoDataRecord
 
 from apex_channel.net.solver import Machine, Solver, Unsolvable
 from apex_channel.util.memo import Memo
-from apex_channel.util.versions import minor_release
 
 PYTORCH = "pytorch"
 
@@ -60,15 +59,18 @@ class Upstream:
         for record in self._solver.records(PYTORCH):
             if flavour := re.match(r"cpu|[a-z]+[0-9]+", record.build):
                 tag = re.search(r"py([0-9])([0-9]+)", record.build)
-                minor = minor_release(str(record.version))
+                minor = _minor(record)
                 found.add((minor, flavour[0], f"{tag[1]}.{tag[2]}" if tag else ""))
         return sorted(found)
 
 
 def python_of(records: list[RepoDataRecord]) -> str | None:
     """The minor of an environment's Python, if it has one."""
-    versions = (str(r.version) for r in records if r.name.normalized == "python")
-    return next(map(minor_release, versions), None)
+    return next((_minor(one) for one in records if one.name.normalized == "python"), None)
+
+
+def _minor(record: RepoDataRecord) -> str:
+    return ".".join(map(str, record.version.as_major_minor() or ()))
 
 
 def downloads_of(records: list[RepoDataRecord]) -> Downloads:

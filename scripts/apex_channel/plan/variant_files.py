@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from packaging.version import Version
 from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 
 from apex_channel.channel.variant import Variant
@@ -10,8 +11,7 @@ from apex_channel.plan.toolkits import conflicts
 from apex_channel.util.errors import InputError, did_you_mean
 from apex_channel.util.files import display
 from apex_channel.util.layout import Project
-from apex_channel.util.versions import numbers
-from apex_channel.util.yaml_file import YamlFile, is_null
+from apex_channel.util.yaml_file import UNREADABLE, YamlFile, is_null
 
 # The form that a key's values must have, and an example of it.
 FORMS = {
@@ -67,7 +67,7 @@ def read_variant_file(path: Path, known_keys: set[str]) -> list[Variant]:
     for name, index, message in conflicts(lists):
         raise file.error(_items(entries[name][1])[index], message)
     shared = {name: values[0] for name, values in lists.items()}
-    minors = sorted(lists["pytorch"], key=numbers)
+    minors = sorted(lists["pytorch"], key=Version)
     return [Variant({**shared, "pytorch": minor}) for minor in minors]
 
 
@@ -87,6 +87,8 @@ def _read_values(file: YamlFile, key: Node, value: Node) -> list[str]:
         if not isinstance(item, ScalarNode):
             raise file.error(key, f'"{name}" takes a plain value, or a list of plain values.')
         text = item.value.strip()
+        if UNREADABLE in text:
+            raise file.error(item, "holds a byte that is no character. Save the file as UTF-8.")
         if name in FORMS and not re.fullmatch(FORMS[name][0], text):
             raise file.error(
                 item, f'"{text}" is no value for "{name}". Write it like {FORMS[name][1]}'

@@ -3,55 +3,53 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from packaging.version import Version
+
+from apex_channel.channel.packages import Hashes
 from apex_channel.channel.variant import Variant
 from apex_channel.net.pip import Pip, Torch
 from apex_channel.net.solver import Machine, cuda_driver
-from apex_channel.plan.planner import AUTO, Planner
+from apex_channel.plan.planner import AUTO, Planner, VariantPlan
 from apex_channel.plan.recipes import Build
-from apex_channel.plan.upstream import Downloads
 from apex_channel.util.errors import InputError, did_you_mean
 from apex_channel.util.files import display
-from apex_channel.util.versions import Version, numbers
 
 OLDEST_MINOR = "2.1"
 ALL = "all"
-KERNELS, HOST, MODULES = ("libapex",), ("libapex-cpu",), ("apex", "apex-rocm")
+PARTS = KERNELS, HOST, MODULES = ("libapex",), ("libapex-cpu",), ("apex", "apex-rocm")
 
 
 @dataclass(frozen=True)
-class WheelPlan:
-    """The conda packages whose files make a toolkit's wheel."""
+class WheelPlan(VariantPlan):
+    """A toolkit's wheel, which holds the files of conda packages. Any of its variants will do."""
 
-    variant: Variant  # Any one of the toolkit.
-    kernels: Build | None
-    host: Build
-    modules: Build
-    downloads: dict[str, Downloads] = field(default_factory=dict)  # To build each, by its id.
     torches: list[Torch] = field(default_factory=list)  # `wheels` tests it beside each.
-    obstacle: str | None = None
+    tested: Hashes | None = None  # In `build-all`, the bytes that it must be made of.
 
     @staticmethod
     def of(variant: Variant, builds: Sequence[Build]) -> "WheelPlan | None":
         """None if a variant's builds are not those of apex."""
-        kernels, host, modules = (
-            next((build for build in builds if build.name in names), None)
-            for names in (KERNELS, HOST, MODULES)
-        )
-        if host and modules and (kernels or not (variant.cuda or variant.rocm)):
-            return WheelPlan(variant, kernels, host, modules)
-        return None
+        parts = [one for names in PARTS for one in builds if one.name in names]
+        plan = WheelPlan(variant, list({b.id: b for p in parts for b in [*p.needs, p]}.values()))
+        needed = PARTS if variant.cuda or variant.rocm else (HOST, MODULES)
+        return plan if all(map(plan.part, needed)) else None
 
     @property
-    def toolkit(self) -> str:
+    def id(self) -> str:
         return self.variant.toolkit
 
     @property
-    def builds(self) -> list[Build]:
-        """Those that take longest come first."""
-        return [*filter(None, [self.kernels]), self.host, self.modules]
+    def parts(self) -> list[Build]:
+        """The packages whose files it holds. The last has the modules."""
+        return [part for names in PARTS if (part := self.part(names))]
+
+    def part(self, names: Sequence[str]) -> Build | None:
+        return next((build for build in self.builds if build.name in names), None)
 
 
-def select(variants: list[Variant], patterns: Sequence[str], machine: Machine) -> list[Variant]:
+def select_toolkits(
+    variants: list[Variant], patterns: Sequence[str], machine: Machine
+) -> list[Variant]:
     """One variant of each toolkit that a glob matches, by its name or by a variant's id."""
     toolkits = {variant.toolkit: variant for variant in variants}
     chosen = set() if patterns else set(toolkits)
@@ -72,11 +70,11 @@ def select(variants: list[Variant], patterns: Sequence[str], machine: Machine) -
 
 def runs_on(variant: Variant, machine: Machine) -> bool:
     """Static cudart runs on any driver of its major version."""
-    return numbers(variant.cuda or "0")[0] <= numbers(cuda_driver(machine) or "0")[0]
+    return Version(variant.cuda or "0").major <= Version(cuda_driver(machine) or "0").major
 
 
 def is_served(minor: str) -> bool:
-    return numbers(minor) >= numbers(OLDEST_MINOR)
+    return Version(minor) >= Version(OLDEST_MINOR)
 
 
 @dataclass
@@ -88,7 +86,7 @@ class WheelPlanner:
     rocm_index: str | None
 
     def plan(self, patterns: Sequence[str]) -> list[WheelPlan]:
-        toolkits = select(self.planner.variants, patterns, self.planner.upstream.machine)
+        toolkits = select_toolkits(self.planner.variants, patterns, self.planner.upstream.machine)
         return self.planner.map(self._wheel, toolkits)
 
     def _wheel(self, variant: Variant) -> WheelPlan:
@@ -99,13 +97,10 @@ class WheelPlanner:
                 f"{variant.toolkit} wheel is made of: {' or '.join(MODULES)}, {HOST[0]}, and for a "
                 f"GPU {KERNELS[0]}. Check --project."
             )
-        own = {build.name for build in plan.builds}
-        solutions = {build.id: self.planner.solve_build(build, own) for build in plan.builds}
-        if obstacles := [one.obstacle for one in solutions.values() if one.obstacle]:
-            return replace(plan, obstacle=obstacles[0])
-        plan = replace(plan, downloads={name: one.downloads for name, one in solutions.items()})
+        if not (plan := self.planner.with_build_downloads(plan)).available:
+            return plan
         offered = self._offered(variant)
-        usable = sorted(filter(is_served, offered), key=numbers)
+        usable = sorted(filter(is_served, offered), key=Version)
         wanted = {*usable[:1], *usable[-1:]}
         if self.tested:
             wanted = {*self.tested, *(usable if ALL in self.tested else [])} - {ALL}
@@ -119,18 +114,16 @@ class WheelPlanner:
             f"{self.rocm_index}/rocm{variant.rocm}" if self.rocm_index and variant.rocm else None
         )
         torches = self.pip.torches(self.pythons, index, set(self.tested) - {ALL})
-        if variant.rocm:
-            kinds = ("cpu", f"rocm{numbers(variant.rocm)[0]}.")
-            torches = [torch for torch in torches if torch.flavour.startswith(kinds)]
-        else:
-            torches = [t for t in torches if not t.flavour or t.flavour.startswith(("cpu", "cu"))]
+        kinds = ("cpu", f"rocm{Version(variant.rocm).major}.") if variant.rocm else ("cpu", "cu")
+        torches = [torch for torch in torches if (torch.version.local or "cu").startswith(kinds)]
         return {torch.minor: torch for torch in sorted(torches, key=self._merit)}
 
     def _merit(self, torch: Torch) -> tuple[bool, int, Version]:
-        return not torch.flavour.startswith("cpu"), -self.pythons.index(torch.python), torch.release
+        is_for_cpu = (torch.version.local or "").startswith("cpu")
+        return not is_for_cpu, -self.pythons.index(torch.python), torch.version
 
     def _untestable(self, variant: Variant, minors: set[str]) -> str:
-        name = " ".join(["PyTorch", *sorted(minors, key=numbers)[:1]])
+        name = " ".join(["PyTorch", *sorted(minors, key=Version)[:1]])
         if variant.rocm:
             name, remedy = f"ROCm or CPU build of {name}", "Give --torch-index."
         else:

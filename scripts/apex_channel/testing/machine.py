@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_channel.channel.variant import Variant
+from apex_channel.net.solver import Machine
 from apex_channel.util import resources
+from apex_channel.util.processes import ask
 
 QUERY_SECONDS = 60  # With a stuck driver, nvidia-smi never answers.
 
@@ -44,9 +46,7 @@ def _nvidia_gpus() -> tuple[list[str], str]:
     """Their names, and the driver's version."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=QUERY_SECONDS, check=True
-        )
+        (answer := ask(command, timeout=QUERY_SECONDS)).check_returncode()
     except FileNotFoundError:  # A container may be given the devices alone.
         return ["NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*")], ""
     except (OSError, subprocess.SubprocessError):
@@ -61,3 +61,14 @@ def _field(file: str, name: str) -> str:
         if match := re.search(rf'^{name}\s*[:=]\s*"?([^"\n]+)', text, re.MULTILINE):
             return match[1]
     return "unknown"
+
+
+def gpu_signs(variant: Variant, machine: Machine) -> list[str]:
+    """Of the GPUs that this variant could use, found without a driver's tools. Empty if none."""
+    if variant.rocm:
+        return [str(device) for device in Path("/dev").glob("kfd")]
+    drivers = [str(package) for package in machine if package.name.normalized == "__cuda"]
+    if not variant.cuda or not drivers:
+        return []
+    devices = sorted(map(str, Path("/dev").glob("nvidia[0-9]*")))
+    return [*drivers, *devices, os.environ.get("CUDA_VISIBLE_DEVICES", "all")]

@@ -1,13 +1,17 @@
-"""What became of each variant in a run."""
+"""What became of each plan in a run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
+from apex_channel.build.run import Attempt
+from apex_channel.build.store import Artifact
+from apex_channel.channel.packages import Hashes
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.util.errors import (
     AuditError,
     BuildError,
+    DriverError,
     PublishError,
     SuiteError,
     UnavailableError,
@@ -26,23 +30,23 @@ class Result(Enum):
     PUBLISH_FAILED = "publish failed"
 
 
-EXIT_CODES = {  # In the order of the stages.
-    Result.BUILD_FAILED: BuildError.exit_code,
-    Result.AUDIT_FAILED: AuditError.exit_code,
-    Result.TEST_FAILED: SuiteError.exit_code,
-    Result.PUBLISH_FAILED: PublishError.exit_code,
+FAILURES: dict[Result | None, type[DriverError]] = {  # In the order of the stages.
+    Result.BUILD_FAILED: BuildError,
+    Result.AUDIT_FAILED: AuditError,
+    Result.TEST_FAILED: SuiteError,
+    Result.PUBLISH_FAILED: PublishError,
 }
 
 
 @dataclass
-class Check:
-    """The audit and the tests of a variant in one environment."""
+class Check(Attempt):
+    """The audit and the tests in one environment."""
 
-    python: str | None
-    failure: Result | None = None
-    seconds: float = 0.0
+    python: str | None = None
+    # What tells the tests of one wheel apart: `by` (the command), `torch`, and maybe `variant`.
+    about: dict[str, str] = field(default_factory=dict)
     tests: Tally = field(default_factory=Tally)
-    hashes: dict[str, str] = field(default_factory=dict)  # Of the packages that were installed.
+    hashes: Hashes = field(default_factory=dict)  # Of the conda packages that were installed.
     is_reused: bool = False
 
 
@@ -52,41 +56,39 @@ class Outcome:
     result: Result | None = None  # None for as long as every stage passes.
     build_seconds: float = 0.0
     checks: list[Check] = field(default_factory=list)
-
-    @property
-    def seconds(self) -> float:
-        return self.build_seconds + sum(check.seconds for check in self.checks)
+    wheel: Artifact | None = None
 
     @property
     def tests(self) -> Tally:
-        total = Tally()
-        for check in self.checks:
-            total.all += check.tests.all
-            total.gpu += check.tests.gpu
-        return total
+        return sum((check.tests for check in self.checks), Tally())
 
     @property
-    def hashes(self) -> dict[str, str]:
+    def hashes(self) -> Hashes:
         return {file: sha for check in self.checks for file, sha in check.hashes.items()}
 
+    def conclude(self, making: Attempt) -> None:
+        """Sets the result, unless all that is left is to publish."""
+        self.build_seconds = making.seconds
+        if not self.plan.available:
+            self.result = Result.UNAVAILABLE
+        elif not (failure := failure_of(making, *self.checks)) and self.plan.is_toolkit_only:
+            self.result = Result.AUDITED
+        else:
+            self.result = self.result or failure
 
-def first_failure(results: Iterable[Result | None]) -> Result | None:
+
+def failure_of(*attempts: Attempt) -> Result | None:
     """That of the earliest stage."""
-    present = set(results)
-    return next((result for result in EXIT_CODES if result in present), None)
+    errors = [attempt.error for attempt in attempts]
+    return next((r for r, kind in FAILURES.items() for e in errors if isinstance(e, kind)), None)
 
 
-def exit_code(outcomes: list[Outcome], is_part: bool = False) -> int:
+def exit_code(outcomes: Iterable[Outcome], is_part: bool = False) -> int:
     """That of the earliest stage that failed. Unavailable variants count only if all are.
 
     A part of a larger run may well have nothing to publish.
     """
-    return exit_code_of({outcome.result for outcome in outcomes}, is_part)
-
-
-def exit_code_of(results: set[Result | None], is_part: bool = False) -> int:
-    if failure := first_failure(results):
-        return EXIT_CODES[failure]
-    return (
-        0 if is_part or results & {Result.PUBLISHED, Result.YANKED} else UnavailableError.exit_code
-    )
+    results = {outcome.result for outcome in outcomes}
+    has_served = is_part or results & {Result.PUBLISHED, Result.YANKED}
+    codes = (kind.exit_code for result, kind in FAILURES.items() if result in results)
+    return next(codes, 0 if has_served else UnavailableError.exit_code)

@@ -1,87 +1,85 @@
-"""Remembers which packages passed their audit and tests, so that none is checked twice."""
+"""Remembers which artifacts passed their audit and tests, so that none is checked twice."""
 
-import os
 from collections import Counter
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from apex_channel import PACKAGE
-from apex_channel.build.store import Store
+from apex_channel.build.store import Artifact, Store, audit_digest
 from apex_channel.channel.catalog import Entry, make_entry, make_trial, timestamp
-from apex_channel.channel.variant import Variant
-from apex_channel.net.solver import Machine
-from apex_channel.plan.planner import VariantPlan
-from apex_channel.plan.recipes import Build
 from apex_channel.testing.machine import Host
 from apex_channel.testing.outcome import Check, Outcome
-from apex_channel.util.files import sha256
 from apex_channel.util.junit import Tally
-from apex_channel.util.memo import Memo, fingerprint
-
-
-@cache
-def audit_digest() -> str:
-    """Changes with the audit's code, so that what an earlier audit passed is checked again."""
-    files = [*PACKAGE.glob("build/audit/*.py"), PACKAGE / "plan/promises.py"]
-    return fingerprint({str(file.relative_to(PACKAGE)): sha256(file) for file in files})
-
-
-def gpus_for(variant: Variant, machine: Machine) -> list[str]:
-    """The signs of a GPU that this variant could use. Empty if there is none."""
-    if variant.rocm:
-        return [str(device) for device in Path("/dev").glob("kfd")]
-    drivers = [str(package) for package in machine if package.name.normalized == "__cuda"]
-    if not variant.cuda or not drivers:
-        return []
-    devices = sorted(map(str, Path("/dev").glob("nvidia[0-9]*")))
-    return [*drivers, *devices, os.environ.get("CUDA_VISIBLE_DEVICES", "all")]
+from apex_channel.util.memo import Memo
 
 
 class Passes:
-    def __init__(self, folder: Path, store: Store, machine: Machine) -> None:
-        self._records = Memo(folder)
-        self._hashes = Memo()
-        self._store = store
-        self._machine = machine
+    """`gpus` are those that a test could use. A pass without GPU tests does not speak for more."""
 
-    def hash(self, build: Build) -> str:
-        return self._hashes.recall(build.id, lambda: sha256(self._store.path(build)))
+    def __init__(self, folder: Path, store: Store) -> None:
+        self._records, self._store = Memo(folder), store
 
-    def find(self, plan: VariantPlan, python: str | None) -> Check | None:
-        record = self._records.get(self._key(plan, python))
-        if record is None:
-            return None
-        tests = Tally(Counter(record["tests"]), Counter(record["gpu_tests"]))
-        gpus = gpus_for(plan.variant, self._machine)
-        if tests.gpu["skipped"] and not tests.gpu["passed"] and gpus and gpus != record["gpus"]:
-            return None
-        return Check(python, tests=tests, hashes=record["packages"], is_reused=True)
+    def find(self, outcome: Outcome, wanted: Check, gpus: Sequence[str]) -> Check | None:
+        """An earlier pass with the Python and the other facts that `wanted` has."""
+        if outcome.wheel:
+            records = [one for one in self.of_wheel(outcome.wheel) if _is_about(one, wanted)]
+        else:
+            records = list(filter(None, [self._records.get(self._key(outcome, wanted))]))
+        for record in records:
+            tests = Tally(Counter(record["tests"]), Counter(record["gpu_tests"]))
+            has_missed = (outcome.wheel or tests.gpu["skipped"]) and not tests.gpu["passed"]
+            if not (has_missed and gpus and gpus != record["gpus"]):
+                about = {key: record[key] for key in ("by", "torch") if key in record}
+                python, hashes = record.get("python", wanted.python), record.get("packages", {})
+                return Check(python, about, tests, hashes, is_reused=True)
+        return None
 
-    def add(self, plan: VariantPlan, check: Check) -> None:
-        names = Host.detect().gpus_for(plan.variant) if check.tests.gpu["passed"] else []
-        record = {
-            "tests": check.tests.all,
-            "gpu_tests": check.tests.gpu,
-            "packages": check.hashes,
-            "gpus": gpus_for(plan.variant, self._machine),
-            "gpu": ", ".join(dict.fromkeys(names)) or None,
-            "date": timestamp(),
-        }
-        self._records.put(self._key(plan, check.python), record)
+    def add(self, outcome: Outcome, check: Check, gpus: Sequence[str]) -> None:
+        """A wheel's failure takes back its earlier pass."""
+        record = {**check.tests.as_json(), "gpus": gpus}
+        if outcome.wheel:
+            records = [one for one in self.of_wheel(outcome.wheel) if not _is_about(one, check)]
+            records += [] if check.error else [{**check.about, "python": check.python, **record}]
+            self._records.put(["wheel passes", outcome.wheel.sha256], records)
+        elif not check.error:
+            names = (
+                Host.detect().gpus_for(outcome.plan.variant) if check.tests.gpu["passed"] else []
+            )
+            facts = {"packages": check.hashes, "gpu": ", ".join(dict.fromkeys(names)) or None}
+            self._records.put(self._key(outcome, check), {**record, **facts, "date": timestamp()})
+
+    def of_wheel(self, wheel: Artifact) -> list[Any]:
+        return self._records.get(["wheel passes", wheel.sha256]) or []
+
+    def failure(self, wheel: Artifact) -> str | None:
+        """The PyTorch beside which it has failed the suite, unless `wheels` has passed it since."""
+        return self._records.get(["wheel failure", wheel.sha256])
+
+    def set_failure(self, wheel: Artifact, torch: str | None) -> None:
+        if torch != self.failure(wheel):
+            self._records.put(["wheel failure", wheel.sha256], torch)
 
     def entry(self, outcome: Outcome) -> Entry:
         """Of a variant that passed. A package that only served a build is no part of it."""
-        plan, trials = outcome.plan, []
+        trials = []
         for check in outcome.checks:
-            record = self._records.get(self._key(plan, check.python))
-            gpu, date = record.get("gpu"), record.get("date")  # The first records have neither.
+            record = self._records.get(self._key(outcome, check))
+            gpu, date = record["gpu"], record["date"]
             trials.append(make_trial("build-all", check.python, gpu, date, check.tests, True))
-        files = [build.file for build in plan.builds if build.file in outcome.hashes]
-        return make_entry(plan.id, {file: outcome.hashes[file] for file in files}, trials)
+        files = [build.file for build in outcome.plan.builds if build.file in outcome.hashes]
+        return make_entry(outcome.plan.id, {file: outcome.hashes[file] for file in files}, trials)
 
-    def _key(self, plan: VariantPlan, python: str | None) -> object:
+    def _key(self, outcome: Outcome, check: Check) -> object:
         builds = [
-            [self.hash(build), build.promises, [[t.script, t.requirements] for t in build.tests]]
-            for build in plan.builds
+            [
+                self._store.artifact(b).sha256,
+                b.promises,
+                [[t.script, t.requirements] for t in b.tests],
+            ]
+            for b in outcome.plan.builds
         ]
-        return [plan.id, python, builds, audit_digest()]
+        return [outcome.plan.id, check.python, builds, audit_digest()]
+
+
+def _is_about(record: dict[str, Any], check: Check) -> bool:
+    return check.about.items() <= record.items() and check.python in (None, record["python"])

@@ -18,7 +18,6 @@ from apex_channel.plan.recipes import RecipeTest
 from apex_channel.util.errors import SuiteError, UnavailableError
 from apex_channel.util.files import scratch_folder, sha256
 from apex_channel.util.memo import Memo
-from apex_channel.util.versions import numbers
 
 RATTLER_TESTS = "info/tests/tests.yaml"
 CONDA_TEST = "info/test/run_test.sh"
@@ -39,7 +38,7 @@ class Release:
         return [f"{one.name.normalized} =={one.version} {one.build}" for one in records]
 
 
-class Catalog:
+class Releases:
     """Threads may share it."""
 
     def __init__(self, target: Target, solver: Solver) -> None:
@@ -49,7 +48,7 @@ class Catalog:
         self._names = {record.name.normalized for record in self._records}
         self._tests = Memo()
 
-    def releases(self) -> list[Release]:
+    def all(self) -> list[Release]:
         newest: dict[str, tuple[Variant, dict[str, RepoDataRecord]]] = {}
         for record in sorted(self._records, key=_preference):
             if variant := variant_of(record.build):
@@ -74,7 +73,7 @@ class Catalog:
             ]
             fitting = best_add_ons([_file(one) for one in packages], add_ons)
             releases.append(Release(variant, packages, [by_file[f] for f in fitting]))
-        return sorted(releases, key=lambda r: (r.variant.toolkit, numbers(r.variant.pytorch)))
+        return sorted(releases, key=lambda r: (r.variant.toolkit, r.variant.rank))
 
     def own(self, records: list[RepoDataRecord]) -> list[RepoDataRecord]:
         """Those from this channel, which hides upstream's packages of the same names."""

@@ -1,87 +1,30 @@
-"""Installs a variant into a clean environment and runs its recipes' tests there."""
+"""The one way to test: install into a clean environment, run scripts there, and judge them."""
 
-import os
 import shlex
 import subprocess
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from rattler import RepoDataRecord
 from rattler.shell import ActivationVariables, Shell, activate
 
-from apex_channel.build.audit import audit
-from apex_channel.net.solver import Solver, with_cuda_driver
-from apex_channel.plan.planner import VariantPlan
-from apex_channel.plan.recipes import Build, RecipeTest, installed
-from apex_channel.util.errors import AuditError, SuiteError, UnavailableError
-from apex_channel.util.junit import Tally
-from apex_channel.util.processes import run_logged
+from apex_channel.build.run import Run
+from apex_channel.build.scheduler import Step
+from apex_channel.plan.upstream import Downloads
+from apex_channel.testing.installers import Installer
+from apex_channel.testing.outcome import Check
+from apex_channel.util.errors import SuiteError, UnavailableError
+from apex_channel.util.junit import Tally, read_cases
+from apex_channel.util.processes import plain_variables, run_logged
+from apex_channel.util.resources import GB
 
 JUNIT_REPORT = "junit.xml"
-# These would bring another environment's modules or settings into the tests.
-FOREIGN_VARIABLES = ("CONDA_", "PIXI_", "PYTEST_", "PYTHON", "VIRTUAL_ENV")
+TEST_MEMORY = 1.5 * GB
 # Tests run side by side. Two threads still exercise parallel code, and must not spin when idle.
 THREADING = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
-
-
-def plain_variables() -> dict[str, str]:
-    """This process's, less those that tie a Python to the driver's environment or the user's."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN_VARIABLES)}
-    return kept | {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1"}
-
-
-def install_variant(
-    plan: VariantPlan, python: str | None, channel: Path, prefix: Path, solver: Solver, log: Path
-) -> list[Build]:
-    """Installs as a user would, from a channel that holds just the variant's packages.
-
-    Returns those of them that were installed, and their alternatives, which must solve too.
-    """
-    chosen = {build.name: build.spec for build in installed(plan.builds)}
-    others = [b for b in plan.builds if chosen.get(b.name, b.spec) != b.spec]
-    specs = plan.test_requirements
-    specs += [f"python {python}.*"] if python else []
-    # A CUDA variant is tested without a driver too. Its GPU tests then skip themselves.
-    machine = with_cuda_driver(solver.machine, plan.variant.cuda)
-    try:
-        for other in others:
-            solver.solve([*(chosen | {other.name: other.spec}).values()], machine, first=[channel])
-        records = solver.solve([*chosen.values(), *specs], machine, first=[channel])
-        install_logged(records, prefix, solver, log)
-    except UnavailableError as error:
-        raise SuiteError(f"the packages do not install: {error}") from error
-    names = {record.name.normalized for record in records}
-    return [build for build in plan.builds if build.name in names]
-
-
-def install_logged(records: list[RepoDataRecord], prefix: Path, solver: Solver, log: Path) -> None:
-    with log.open("a", encoding="utf-8") as file:
-        file.writelines(f"{name}\n" for name in sorted(r.file_name for r in records))
-        print(f"Installing {len(records)} packages", file=file)
-    solver.install(records, prefix)
-
-
-def audit_packages(builds: list[Build], prefix: Path, log: Path) -> None:
-    faults = []
-    for build in installed(builds):
-        with log.open("a", encoding="utf-8") as file:
-            print(f"Auditing {build.id}", file=file)
-        faults += audit(prefix, build.name, build.promises)
-    if faults:
-        raise AuditError("\n".join(["the audit found:", *faults]))
-
-
-def run_tests(
-    plan: VariantPlan, prefix: Path, scratch: Path, log: Path, tally: Tally, time_limit: float
-) -> None:
-    tests = [(build.name, test) for build in plan.builds for test in build.tests]
-    if not tests:
-        raise SuiteError(
-            f"no test ran: no recipe of {plan.id} has one. Add a `script` under `tests:` to one."
-        )
-    Runner(prefix, scratch, log, time_limit).run_tests(tests, tally)
 
 
 @dataclass
@@ -90,9 +33,11 @@ class Runner:
 
     prefix: Path
     scratch: Path
-    log: Path
+    log: Path | None  # None shows the output instead.
     time_limit: float | None = None  # In seconds, for all the scripts together.
     variables: Mapping[str, str] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    cases: list[Element] = field(default_factory=list)
     _started: float = field(default_factory=time.monotonic)
 
     def run(self, name: str, script: str) -> int:
@@ -115,18 +60,14 @@ class Runner:
                 "raise --test-timeout."
             ) from None
 
-    def run_tests(self, tests: Iterable[tuple[str, RecipeTest]], tally: Tally) -> None:
-        """Takes each test with its package's name, and adds the report it leaves to `tally`.
-
-        A script that leaves no report is judged by its exit status alone.
-        """
-        for number, (package, test) in enumerate(tests):
-            status = self.run(f"test-{number}", test.script)
+    def run_tests(self, scripts: Iterable[tuple[str, str]]) -> None:
+        """Takes each with its package's name. One that leaves no report has only its status."""
+        for number, (package, script) in enumerate(scripts):
+            status = self.run(f"test-{number}", script)
             report, own = self.scratch / f"test-{number}" / JUNIT_REPORT, Tally()
-            if report.exists():
-                own.add(report)
-                tally.all += own.all
-                tally.gpu += own.gpu
+            self.cases += (cases := read_cases(report) if report.exists() else [])
+            own.add(cases)
+            self.tally.add(cases)
             if status != 0:
                 raise SuiteError(f"the tests of {package} ended with status {status}")
             if own.all["failed"]:
@@ -139,8 +80,37 @@ class Runner:
                     f"no test of {package} ran: its {JUNIT_REPORT} lists {found}. Check how its "
                     "tests are chosen, and why they skip."
                 )
-        if tally.all["skipped"] and not tally.all["passed"]:
+        if self.tally.all["skipped"] and not self.tally.all["passed"]:
             raise SuiteError(
                 "no test ran: all of them need a GPU, and were skipped. Add one that needs none, "
                 "or run on a machine with a GPU."
             )
+
+
+@dataclass(frozen=True)
+class Job:
+    """Fills in a check."""
+
+    title: str
+    log_name: str
+    check: Check
+    installers: Sequence[Installer]
+    examine: Callable[[Runner], None]  # Raises AuditError or SuiteError.
+    downloads: Downloads = field(default_factory=dict)
+    gpus: Sequence[str] = ()  # Those that it may use.
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def step(self, run: Run) -> Step:
+        return Step(
+            partial(self.perform, run), TEST_MEMORY, self.downloads, uses_gpu=bool(self.gpus)
+        )
+
+    def perform(self, run: Run, _jobs: int = 1) -> None:
+        with run.step(self.title, self.log_name, self.check) as (scratch, log):
+            try:
+                for installer in self.installers:
+                    installer.install(scratch / "env", log)
+            except UnavailableError as error:
+                raise SuiteError(f"the packages do not install: {error}") from error
+            limit, tally = run.test_timeout, self.check.tests
+            self.examine(Runner(scratch / "env", scratch, log, limit, self.variables, tally))

@@ -3,32 +3,32 @@
 import json
 import re
 import shlex
-import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
+from packaging.version import Version
 from rattler import RepoDataRecord
 
 from apex_channel.build.audit.package import Environment
-from apex_channel.build.scheduler import Scheduler, Step
-from apex_channel.net.solver import Solver, Unsolvable, with_cuda_driver
+from apex_channel.build.run import Run
+from apex_channel.build.scheduler import Step
+from apex_channel.channel.results import Verification, add_results
+from apex_channel.channel.targets import Target
+from apex_channel.channel.variant import Variant
+from apex_channel.net.pip import Pip
+from apex_channel.net.solver import Unsolvable, with_cuda_driver
 from apex_channel.plan.pythons import PYTHONS
 from apex_channel.plan.recipes import spec_name
 from apex_channel.plan.upstream import PYTORCH, downloads_of, python_of
+from apex_channel.testing.installers import CondaInstall, Installer, PipInstall
 from apex_channel.testing.machine import Host
-from apex_channel.testing.releases import Catalog, Release
-from apex_channel.testing.runner import JUNIT_REPORT, Runner, install_logged
-from apex_channel.testing.trial import Trial
-from apex_channel.testing.variants import TEST_MEMORY
-from apex_channel.util.errors import SuiteError, UnavailableError
-from apex_channel.util.files import scratch_folder
-from apex_channel.util.junit import read_cases
-from apex_channel.util.layout import Output
-from apex_channel.util.progress import Progress
-from apex_channel.util.versions import numbers
+from apex_channel.testing.outcome import Check
+from apex_channel.testing.releases import Release, Releases
+from apex_channel.testing.runner import TEST_MEMORY, Job, Runner
+from apex_channel.util.errors import SuiteError
 
 PROBE = Path(__file__).with_name("probe.py")
 # runpy warns that torch has imported the module already.
@@ -41,47 +41,56 @@ MODULE_FILE = re.compile(r"lib/python[^/]+/site-packages/([\w/]+)\.(py|(cpython[
 @dataclass(frozen=True)
 class Demands:
     pythons: Sequence[str]  # Empty for all that solve.
-    time_limit: int
     require_gpu: bool
     torch_index: str | None
 
 
+@dataclass(kw_only=True)
+class Trial(Check):
+    """One variant beside one Python."""
+
+    variant: Variant
+    records: list[RepoDataRecord] = field(default_factory=list)  # The whole environment.
+    packages: list[RepoDataRecord] = field(default_factory=list)  # Those from the channel.
+    scripts: list[tuple[str, str]] = field(default_factory=list)  # By package.
+    obstacle: str | None = None  # The solver's reason, where only other Pythons solve.
+    lacked_gpu: bool = False  # Whether that is all the failure, which is then not the packages'.
+    collect_env: str = ""
+    gpu: str | None = None  # The name of the one that the GPU tests ran on.
+    imports: dict[str, str | None] = field(default_factory=dict)  # Each module's error.
+    cases: list[Element] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return f"{self.variant.id}-py{self.python}" if self.python else self.variant.id
+
+    @property
+    def missed_gpu(self) -> bool:
+        return bool(self.variant.cuda or self.variant.rocm) and not self.tests.ran_on_gpu
+
+
 @dataclass
 class Verifier:
-    catalog: Catalog
-    solver: Solver
-    scheduler: Scheduler
-    progress: Progress
-    output: Output
-    scratch: Path
+    run: Run
+    catalog: Releases
     host: Host
     demands: Demands
 
-    def run(self, releases: list[Release]) -> list[Trial]:
+    def verify(self, releases: list[Release]) -> list[Trial]:
         found: list[list[Trial]] = [[] for _ in releases]
         pairs = zip(releases, found, strict=True)
-        self.scheduler.run([Step(partial(self._plan, *pair), TEST_MEMORY) for pair in pairs])
+        self.run.scheduler.run([Step(partial(self._plan, *pair), TEST_MEMORY) for pair in pairs])
         trials = [trial for some in found for trial in some]
-        steps = [
-            Step(
-                partial(self._try, trial),
-                TEST_MEMORY,
-                downloads_of(trial.records),
-                uses_gpu=trial.is_for_gpu and bool(self.host.gpus_for(trial.variant)),
-            )
-            # Those of one PyTorch minor follow each other, while it is in the cache.
-            for trial in sorted(trials, key=lambda trial: numbers(trial.variant.pytorch))
-            if trial.records
-        ]
-        self.scheduler.cache.reserve([step.downloads for step in steps], self.scratch)
-        self.scheduler.run(steps)
+        # Those of one PyTorch minor follow each other, while it is in the cache.
+        ordered = sorted(trials, key=lambda trial: Version(trial.variant.pytorch))
+        self.run.perform([self._job(trial).step(self.run) for trial in ordered if trial.records])
         return trials
 
     def _plan(self, release: Release, trials: list[Trial], _jobs: int) -> None:
         variant = release.variant
         lacks_gpu = self.demands.require_gpu and not self.host.gpus_for(variant)
         try:
-            with self.progress.step(f"solve {variant.id}"):
+            with self.run.progress.step(f"solve {variant.id}"):
                 if lacks_gpu:
                     raise SuiteError(
                         "this machine has no GPU for it. Choose other variants with --only, or "
@@ -89,28 +98,29 @@ class Verifier:
                     )
                 trials += self._trials(release)
         except SuiteError as error:
-            trials.append(Trial(variant, failure=str(error), lacked_gpu=lacks_gpu))
+            trials.append(Trial(variant=variant, error=error, lacked_gpu=lacks_gpu))
 
     def _trials(self, release: Release) -> list[Trial]:
-        trial = Trial(release.variant)
+        trial = Trial(variant=release.variant)
         try:
             trial.packages = self.catalog.own(self._solve(release, release.specs))
-            trial.scripts = [
+            tests = [
                 (package.name.normalized, test)
                 for package in trial.packages
-                for test in self.catalog.tests(package, self.scratch)
+                for test in self.catalog.tests(package, self.run.scratch)
             ]
-            specs = [*release.specs, *(s for _, test in trial.scripts for s in test.requirements)]
+            trial.scripts = [(name, test.script) for name, test in tests]
+            specs = [*release.specs, *(spec for _, test in tests for spec in test.requirements)]
             trial.records = self._solve(release, specs)
         except Unsolvable as error:
             raise SuiteError(f"the packages do not install: {error}") from error
         if not (default := python_of(trial.records)):
             return [trial]
-        pythons = self.demands.pythons or sorted({*PYTHONS, default}, key=numbers)
+        pythons = self.demands.pythons or sorted({*PYTHONS, default}, key=Version)
         return [self._with_python(release, trial, specs, python) for python in pythons]
 
     def _with_python(self, release: Release, base: Trial, specs: list[str], python: str) -> Trial:
-        trial = Trial(base.variant, python, scripts=base.scripts)
+        trial = Trial(python, variant=base.variant, scripts=base.scripts)
         specs = [*specs, f"python {python}.*"]
         try:
             records = self._solve(release, specs)
@@ -123,57 +133,57 @@ class Verifier:
 
     def _solve(self, release: Release, specs: list[str]) -> list[RepoDataRecord]:
         # A CUDA variant is tested without a driver too. Its GPU tests then skip themselves.
-        machine = with_cuda_driver(self.solver.machine, release.variant.cuda and ANY_DRIVER)
-        return self.solver.solve(specs, machine, first=[self.catalog.target.url])
+        machine = with_cuda_driver(self.run.solver.machine, release.variant.cuda and ANY_DRIVER)
+        return self.run.solver.solve(specs, machine, first=[self.catalog.target.url])
 
     def _takes_wheel(self, trial: Trial) -> bool:
         return bool(trial.python and trial.variant.rocm and self.demands.torch_index)
 
-    def _try(self, trial: Trial, _jobs: int) -> None:
-        started = time.monotonic()
-        log = self.output.log(f"verify-{trial.id}")
-        title = f"verify {trial.variant.id}" + (f" with Python {trial.python}" * bool(trial.python))
-        try:
-            with self.progress.step(title, log), scratch_folder(self.scratch) as scratch:
-                self._install(trial, scratch / "env", scratch, log)
-                runner = Runner(scratch / "env", scratch, log, self.demands.time_limit)
-                gpu = _inspect(trial, runner) if trial.python else None
-                try:
-                    runner.run_tests(trial.scripts, trial.tests)
-                finally:
-                    self._collect(trial, scratch, gpu)
-                self._require_gpu_tests(trial)
-        except SuiteError as error:
-            trial.failure = str(error)
-        trial.seconds = time.monotonic() - started
-
-    def _install(self, trial: Trial, prefix: Path, scratch: Path, log: Path) -> None:
-        try:
-            install_logged(trial.records, prefix, self.solver, log)
-        except UnavailableError as error:
-            raise SuiteError(f"the packages do not install: {error}") from error
+    def _job(self, trial: Trial) -> Job:
+        variant, solver = trial.variant, self.run.solver
+        installers: list[Installer] = [CondaInstall(solver, trial.records)]
         if self._takes_wheel(trial):
-            wheel = f"torch=={trial.variant.pytorch}.*"
-            index = f"{self.demands.torch_index}/rocm{trial.variant.rocm}"
-            command = ["python", "-m", "pip", "install", "--no-cache-dir", "--only-binary=:all:"]
-            runner = Runner(prefix, scratch, log, variables=self.solver.network.variables())
-            if runner.run("pip", shlex.join([*command, f"--index-url={index}", wheel])) != 0:
-                raise SuiteError(f"pip cannot install {wheel} from {index}. Check --torch-index.")
+            index = f"--index-url={self.demands.torch_index}/rocm{variant.rocm}"
+            installers.append(
+                PipInstall(Pip(solver.network), [index, f"torch=={variant.pytorch}.*"])
+            )
+        return Job(
+            f"verify {variant.id}" + (f" with Python {trial.python}" if trial.python else ""),
+            f"verify-{trial.id}",
+            trial,
+            installers,
+            partial(self._examine, trial),
+            downloads_of(trial.records),
+            self.host.gpus_for(variant) if variant.cuda or variant.rocm else [],
+        )
 
-    def _collect(self, trial: Trial, scratch: Path, gpu: str | None) -> None:
-        for report in sorted(scratch.glob(f"test-*/{JUNIT_REPORT}")):
-            with suppress(SuiteError):  # The runner has reported a damaged one.
-                trial.cases += read_cases(report)
-        if trial.tests.ran_on_gpu:
-            trial.gpu = gpu or next(iter(self.host.gpus_for(trial.variant)), None)
-
-    def _require_gpu_tests(self, trial: Trial) -> None:
-        if self.demands.require_gpu and trial.is_for_gpu and not trial.tests.ran_on_gpu:
+    def _examine(self, trial: Trial, runner: Runner) -> None:
+        gpu, trial.cases = _inspect(trial, runner) if trial.python else None, runner.cases
+        try:
+            runner.run_tests(trial.scripts)
+        finally:
+            if trial.tests.ran_on_gpu:
+                trial.gpu = gpu or next(iter(self.host.gpus_for(trial.variant)), None)
+        if self.demands.require_gpu and trial.missed_gpu:
             trial.lacked_gpu = True
             remedy = "Check that the driver is new enough for this toolkit, and the GPU visible."
             if trial.variant.rocm and not self._takes_wheel(trial):
                 remedy = "They need PyTorch's ROCm wheel: give --torch-index."
             raise SuiteError(f"the GPU tests were not run. {remedy}")
+
+
+def record(target: Target, releases: list[Release], trials: list[Trial]) -> None:
+    """A Python that does not solve, or a machine that lacks a GPU, says nothing of a package."""
+    files = {
+        one.variant.id: [f"{p.subdir}/{p.file_name}" for p in one.packages] for one in releases
+    }
+    results = [
+        Verification(one.variant.id, file, one.python, one.gpu, one.tests, passed=not one.error)
+        for one in trials
+        if not one.obstacle and not one.lacked_gpu
+        for file in files[one.variant.id]
+    ]
+    add_results(target, results)
 
 
 def modules_in(files: Iterable[str]) -> list[str]:

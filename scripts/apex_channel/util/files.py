@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -11,7 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-WORLD_READABLE = 0o644
+WORLD_READABLE, OWNER_ONLY = 0o644, 0o600
+STAMP = "complete"
 
 
 def sha256(path: Path) -> str:
@@ -89,3 +91,28 @@ def emptied(folder: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    """Leaves a file alone that holds this already."""
+    data = json.dumps(content, indent=2).encode() + b"\n"
+    if not path.is_file() or path.read_bytes() != data:
+        with replacing(path) as file:
+            file.write(data)
+
+
+def is_made(folder: Path, key: str = "") -> bool:
+    return (folder / STAMP).is_file() and (folder / STAMP).read_text() == key
+
+
+@contextmanager
+def remade(folder: Path, key: str = "") -> Iterator[None]:
+    """Empties a folder for the block to fill. One that is left half made is not `is_made`."""
+    (folder / STAMP).unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        yield
+        (folder / STAMP).write_text(key)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

@@ -40,8 +40,15 @@ class Tally:
     def ran_on_gpu(self) -> bool:
         return bool(self.gpu["passed"] or self.gpu["failed"])
 
-    def add(self, report: Path) -> None:
-        for case in read_cases(report):
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.all + other.all, self.gpu + other.gpu)
+
+    def as_json(self) -> dict[str, dict[str, int]]:
+        counters = {"tests": self.all, "gpu_tests": self.gpu}
+        return {key: {name: one[name] for name in OUTCOMES} for key, one in counters.items()}
+
+    def add(self, cases: list[ElementTree.Element]) -> None:
+        for case in cases:
             outcome = outcome_of(case)
             self.all[outcome] += 1
             if case.find("properties/property[@name='gpu'][@value='true']") is not None:

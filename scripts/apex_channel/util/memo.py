@@ -10,10 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from apex_channel.util.files import replacing
+from apex_channel.util.files import OWNER_ONLY, replacing
 
 FORMAT = 1
-PRIVATE = 0o600
 
 
 def fingerprint(value: object) -> str:
@@ -48,7 +47,7 @@ class Memo:
         if self._folder:
             entry = {"format": FORMAT, "time": time.time(), "value": value}
             # A folder that cannot be written costs time, and nothing else.
-            with suppress(OSError), replacing(self._folder / f"{name}.json", PRIVATE) as file:
+            with suppress(OSError), replacing(self._folder / f"{name}.json", OWNER_ONLY) as file:
                 file.write(json.dumps(entry).encode())
 
     def recall(self, key: object, compute: Callable[[], object]) -> Any:

@@ -9,13 +9,17 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from apex_channel.util import reaper
 
+Command = list[str | Path]
+
+# These would bring another environment's modules or settings into a program.
+FOREIGN_VARIABLES = ("CONDA_", "PIXI_", "PYTEST_", "PYTHON", "VIRTUAL_ENV")
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
 
@@ -53,19 +57,43 @@ def first_done(futures: Collection[Future[Any]]) -> set[Future[Any]]:
     return done
 
 
+def plain_variables() -> dict[str, str]:
+    """This process's, less those that tie a Python to the driver's environment or the user's."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN_VARIABLES)}
+    return kept | {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def ask(
+    command: Sequence[str | Path],
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> "subprocess.CompletedProcess[str]":
+    """Runs a program that ends by itself, and returns what it printed."""
+    return subprocess.run(
+        command,
+        env=env,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+
+
 def run_logged(
     command: Sequence[str | Path],
-    log: Path,
+    log: Path | None,
     cwd: Path,
     env: Mapping[str, str],
     timeout: float | None = None,
 ) -> int:
-    """Appends the command's output to `log`, and returns its exit status.
+    """Appends the command's output to `log`, or else shows it, and returns its exit status.
 
     After `timeout` seconds it ends the program and its children, and raises TimeoutExpired.
     """
-    with log.open("a", encoding="utf-8") as file:
-        print("$", shlex.join(map(str, command)), file=file, flush=True)
+    with log.open("a", encoding="utf-8") if log else nullcontext() as file:
+        if file:
+            print("$", shlex.join(map(str, command)), file=file, flush=True)
         with _lock:
             _raise_if_ending()
             pipe = _reaper()

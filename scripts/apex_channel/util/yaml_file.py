@@ -1,6 +1,7 @@
 """Reads a YAML file as editors save it, keeping the position of every value."""
 
-import codecs
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,7 @@ from apex_channel.util.files import display
 
 MAX_BYTES = 256 * 1024
 MAX_EXPANDED_VALUES = 10_000
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 Entries = dict[str, tuple[Node, Node]]
 
@@ -28,7 +25,6 @@ class YamlFile:
     path: Path
     text: str = ""
     encoding: str = "utf-8"
-    byte_order_mark: bytes = b""
 
     @staticmethod
     def read(path: Path) -> "YamlFile":
@@ -42,17 +38,15 @@ class YamlFile:
                 f"{display(path)}: larger than the limit of {MAX_BYTES // 1024} KiB. "
                 "Check that this is the right file."
             )
-        mark = next((mark for mark in BYTE_ORDER_MARKS if data.startswith(mark)), b"")
-        for encoding in [BYTE_ORDER_MARKS[mark]] if mark else ["utf-8", "cp1252"]:
-            try:
-                return YamlFile(path, data[len(mark) :].decode(encoding), encoding, mark)
-            except UnicodeDecodeError:
-                continue
-        raise InputError(f"{display(path)}: not a text file. Save it as UTF-8.")
+        encoding = json.detect_encoding(data)  # YAML's rules are JSON's.
+        try:
+            return YamlFile(path, data.decode(encoding, "surrogateescape"), encoding)
+        except UnicodeDecodeError:
+            raise InputError(f"{display(path)}: not a text file. Save it as UTF-8.") from None
 
     def encode(self, text: str) -> bytes:
         """`text` in the encoding that this file was saved in."""
-        return self.byte_order_mark + text.encode(self.encoding)
+        return text.encode(self.encoding, "surrogateescape")
 
     def error(self, place: Node | int, message: str) -> InputError:
         """An error at a node, or at a line counted from 0."""
@@ -62,7 +56,7 @@ class YamlFile:
     def parse(self) -> Node | None:
         """The syntax tree. Its scalars are text, so 2.10 is not 2.1; aliases stay unexpanded."""
         try:
-            return YAML(typ="safe", pure=True).compose(self.text)
+            return YAML(typ="safe", pure=True).compose(legible(self.text))
         except MarkedYAMLError as error:
             mark = error.problem_mark
             if self.text[mark.index : mark.index + 1] == "\t":
@@ -115,6 +109,11 @@ class YamlFile:
                 )
             entries[key.value] = key, value
         return entries
+
+
+def legible(text: str) -> str:
+    """The text with a mark for each byte that was no character, as in a comment from Notepad."""
+    return re.sub("[\udc80-\udcff]", UNREADABLE, text)
 
 
 def is_null(node: Node) -> bool:

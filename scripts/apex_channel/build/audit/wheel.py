@@ -1,24 +1,29 @@
 """Holds a wheel to the files of its conda packages, to manylinux, and to its recipes' promises."""
 
 import json
+import platform
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from email import message_from_bytes
 from pathlib import Path
 
-from apex_channel.build.audit import manylinux
+from rattler import Version
+
 from apex_channel.build.audit.checks import GLIBC as GLIBC_LIBRARY
 from apex_channel.build.audit.checks import leaked_symbol, outside_path, wrong_gpu_code
 from apex_channel.build.audit.elf import Binary, Damaged, is_elf, read_binary
 from apex_channel.build.audit.package import Environment, Package
-from apex_channel.build.pack import LIBRARIES
+from apex_channel.build.audit.symbol_too_new import first_release
 from apex_channel.plan.promises import read_promises
-from apex_channel.plan.wheels import WheelPlan
+from apex_channel.plan.wheels import HOST, KERNELS, WheelPlan
 from apex_channel.util.files import sha256
-from apex_channel.util.versions import numbers
 
-KERNELS = f"{LIBRARIES}/libapex.so.1"
-HOST = (f"{LIBRARIES}/libapex-cpu.so.1", f"{LIBRARIES}/libapex-binding.so")
+LIBRARIES = "apex/lib"
+GPU_LIBRARY = f"{LIBRARIES}/libapex.so.1"
+HOST_LIBRARIES = (f"{LIBRARIES}/libapex-cpu.so.1", f"{LIBRARIES}/libapex-binding.so")
+# The glibc that the wheels of PyTorch 2.1 need, and that of current releases.
+OLDEST, NEWEST = Version("2.17"), Version("2.28")
 # Where the folders of a conda package go.
 PLACES = {"site-packages/": "", "lib/": f"{LIBRARIES}/"}
 
@@ -28,15 +33,14 @@ class _Unpacked(Environment):
         return []  # The checks look for links among them, and a zip file has none.
 
 
-def audit(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch: Path) -> list[str]:
+def audit_wheel(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch: Path) -> list[str]:
     """The faults, each with its cause and remedy. `packages` are the plan's, unpacked."""
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(scratch)
         names = archive.namelist()
     found = [name for name in names if is_elf(scratch / name)]
-    expected = dict.fromkeys(HOST, plan.host.promises)
-    if plan.kernels:
-        expected[KERNELS] = plan.kernels.promises
+    parts = {GPU_LIBRARY: KERNELS} | dict.fromkeys(HOST_LIBRARIES, HOST)
+    expected = {name: part.promises for name, one in parts.items() if (part := plan.part(one))}
     faults = [
         f"{name} is missing, so the loader would not find it. Check what its recipe installs."
         for name in expected
@@ -51,8 +55,8 @@ def audit(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch: Path)
             if "extra ==" not in one
         ]
     for name in found:
-        rocm = plan.variant.rocm if name == KERNELS else None
-        provided = [f"libamdhip64.so.{numbers(rocm)[0]}"] if rocm else []
+        rocm = plan.variant.rocm if name == GPU_LIBRARY else None
+        provided = [f"libamdhip64.so.{Version(rocm).segments()[0][0]}"] if rocm else []
         faults += check_library(scratch, name, expected.get(name, {}), provided)
     return faults
 
@@ -109,9 +113,34 @@ def _beyond_manylinux(binary: Binary, provided: list[str]) -> Iterator[str]:
                 f"{binary.path} needs {library}, but a wheel may count only on glibc. "
                 "Link it statically, or not at all."
             )
-    for release, version in manylinux.glibc_needs(binary):
-        if release > manylinux.NEWEST:
+    for release, version in glibc_needs(binary):
+        if release > NEWEST:
             yield (
                 f"{binary.path} needs {version}, which is more than PyTorch's wheels do. Build "
-                f"with a sysroot (c_stdlib_version) of {manylinux.NEWEST} or older."
+                f"with a sysroot (c_stdlib_version) of {NEWEST} or older."
             )
+
+
+def glibc_needs(binary: Binary) -> Iterator[tuple[Version, str]]:
+    """Each symbol version that it asks of glibc, after the release that brought it."""
+    for versions in binary.versions.values():
+        for version in versions:
+            if version.startswith("GLIBC_") and (release := first_release(version)):
+                yield release, version
+
+
+def least_glibc(folder: Path) -> str:
+    releases = [OLDEST]
+    for path in filter(is_elf, folder.iterdir()):
+        with suppress(Damaged):  # The audit reports it.
+            if binary := read_binary(folder, path.name, exports=False, gpu_code=False):
+                releases += [release for release, _ in glibc_needs(binary)]
+    return str(max(releases))
+
+
+def platforms(glibc: str) -> list[str]:
+    """By PEP 600. The pip that came with Python 3.9.0 knows only the earlier name of 2.17."""
+    names = [f"manylinux_{glibc.replace('.', '_')}"]
+    if Version(glibc) == OLDEST:
+        names.insert(0, "manylinux2014")
+    return [f"{name}_{platform.machine()}" for name in names]

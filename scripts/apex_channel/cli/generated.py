@@ -1,16 +1,27 @@
-"""Copies what variants/ says into the install page and into the doctor's list of toolkits."""
+"""Writes the install page's table, the doctor's list of toolkits and the command reference."""
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
 
 from apex_channel.channel.variant import Variant
+from apex_channel.cli import make_parser
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.errors import DriverError, InputError
 from apex_channel.util.layout import Project, find_project
-from apex_channel.util.versions import numbers
 
-PAGE, CATALOG = "docs/install.md", "python/apex/_installation/toolkits.json"
+PAGE, CATALOG = "docs/using/install.md", "python/apex/_installation/toolkits.json"
+REFERENCE = "docs/channel/commands.md"
+INTRODUCTION = """\
+# Commands
+
+Run each as `pixi run COMMAND`, or as `apex-channel COMMAND` where pip has installed the driver.
+<!-- `pixi run reference` writes this page from the driver's parser. -->
+"""
 START, END = "<!-- `pixi run variant-table` writes this table. -->\n", "<!-- End of the table. -->"
 # The first compute capability of each generation.
 GENERATIONS = {
@@ -27,8 +38,8 @@ DRIVERS = {12: 525, 13: 580}
 
 
 def generate(project: Project) -> dict[Path, str]:
-    """The text that each of the two files should have."""
-    # Neither file names a PyTorch, so a new release of it changes its variant file alone.
+    """The text that each file should have."""
+    # None of them names a PyTorch, so a new release of it changes its variant file alone.
     toolkits = {variant.toolkit: variant for variant in load_variants(project)}.values()
     page = project.root / PAGE
     before, start, rest = page.read_text("utf-8").partition(START)
@@ -41,7 +52,30 @@ def generate(project: Project) -> dict[Path, str]:
     return {
         page: before + START + table + END + after,
         project.root / CATALOG: f"[\n{catalog}\n]\n",
+        project.root / REFERENCE: "\n".join(_reference()),
     }
+
+
+def _reference() -> Iterator[str]:
+    """An option that an earlier command has, with the same meaning, is only named."""
+    yield INTRODUCTION
+    commands: Any = make_parser()._actions[-1]  # argparse has no public way to list them.
+    first: dict[tuple[str, str], str] = {}
+    for command in commands._choices_actions:
+        yield f"## {command.dest}\n\n{command.help[0].upper()}{command.help[1:]}.\n"
+        rows, same = ["| Argument | Meaning |", "|---|---|"], []
+        for action in commands.choices[command.dest]._actions[1:]:
+            value = action.metavar or "\\|".join(action.choices or [action.dest.upper()])
+            form = " ".join(
+                filter(None, [", ".join(action.option_strings), action.nargs != 0 and value])
+            )
+            text = action.help % vars(action)
+            if (owner := first.setdefault((form, text), command.dest)) == command.dest:
+                rows.append(f"| `{form}` | {text} |")
+            else:
+                same.append(f"[`{form.split()[0].rstrip(',')}`](#{owner})")
+        yield from [*rows, ""] if rows[2:] else []
+        yield from [f"It takes {', '.join(same)} as above.\n"] if same else []
 
 
 def _architectures(variant: Variant) -> str:
@@ -60,7 +94,7 @@ def _entry(variant: Variant) -> dict[str, object]:
 def _row(variant: Variant) -> str:
     gpus, driver = _architectures(variant).replace(";", ", ") or "none", "none"
     if variant.cuda:
-        major = numbers(variant.cuda)[0]
+        major = Version(variant.cuda).major
         driver = f"CUDA {major}.0" + (f" (release {DRIVERS[major]})" if major in DRIVERS else "")
         if codes := sorted(map(int, re.findall(r"[0-9]+", gpus))):
             gpus = " to ".join(dict.fromkeys(map(_capability, (codes[0], codes[-1]))))
