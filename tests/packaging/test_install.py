@@ -15,7 +15,7 @@ from apex_channel import __version__
 from patients import Patient, command_for
 from releases import copy_channel, cpu_channel, first_channel, gpu_channel, package_cache
 from stand_ins import add_pytorch_channels
-from toy import CPU, Toy, indexed
+from toy import CHECKOUT, CPU, Toy, indexed
 from users import CLIENTS, User
 
 PYTHON, SITE = "python=3.11", "lib/python3.11/site-packages"
@@ -108,13 +108,20 @@ def test_no_package_but_the_pair_pins_pytorch(request):
 
 
 @pytest.mark.parametrize("client", ["mamba"])
-def test_apex_is_added_to_conda_forges_torch_and_a_model_trains(start):
+def test_apex_is_added_to_conda_forges_torch_and_the_manuals_code_runs(start):
     user = start(cpu_channel)
     user.create(PYTHON, "pytorch=2.10.*=cpu*")
     assert user.adds_only_ours().startswith("cpu_")
     result = user.trains()
     assert result["versions"] == [__version__] * 2
     assert result["typed"] and not result["add_on"]
+
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/using/*.md")]
+    blocks = [b for page in pages for b in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
+    whole = [block for block in blocks if not block.startswith("# Part of")]
+    assert len(whole) > 3
+    script = "import sys\nfor block in sys.argv[1:]: exec(block, {})"
+    user.run(user.prefix / "bin/python", "-c", script, *whole)
 
 
 @pytest.mark.slow

@@ -49,3 +49,15 @@ def test_the_other_builders_are_fetched_without_pixi(run, command, new_user, tmp
     run(command, "build-all", "--builder", builder, "--only", CPU, env=env, cwd=toy.root)
     assert toy.results() == {CPU: "published"}
     assert list(Path(env["HOME"]).glob(f".local/share/apex-channel/{builder}-*/bin/conda-build"))
+
+
+@pytest.mark.slow
+def test_installed_from_a_git_url_it_builds_apex(run, new_user, tmp_path):
+    """From the last commit, which leaves out edits that are not committed."""
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", f"git+{CHECKOUT.as_uri()}", env=new_user)
+    (user := Toy(tmp_path / "empty")).root.mkdir()
+    env = new_user | {"PATH": "/usr/bin:/bin"}
+    run(tmp_path / "venv/bin/apex-channel", "build-all", "--only", CPU, env=env, cwd=user.root)
+    assert user.results() == {CPU: "published"}
+    assert list(user.output.glob("apex-channel/wheels/cpu/apex-*.whl"))

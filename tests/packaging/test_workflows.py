@@ -61,12 +61,18 @@ def test_each_command_is_one_pixi_task_with_nothing_pasted_in():
 
 
 def test_jobs_that_install_pytorch_or_a_toolkit_first_make_room_on_githubs_runners():
-    large = re.compile(r"pixi run (test|build-all|build-shared|ci-wheels|ci-verify)\b")
+    large = re.compile(r"pixi run (test|build-all|build-shared|ci-wheels|ci-verify|ci-clients)\b")
     jobs = [job for workflow in WORKFLOWS.values() for job in workflow["jobs"].values()]
     jobs = [job for job in jobs if large.search(json.dumps(job))]
     assert jobs and all(job["steps"][1] == {"uses": FREE_DISK} for job in jobs)
     (step,) = YAML(typ="safe").load(CHECKOUT / FREE_DISK / "action.yml")["runs"]["steps"]
     assert step["if"] == "runner.environment == 'github-hosted'"
+
+
+def test_the_slow_tests_and_the_clients_run_on_a_schedule():
+    scheduled = json.dumps([one["jobs"] for one in WORKFLOWS.values() if "schedule" in one["on"]])
+    assert "pixi run test-slow" in scheduled and "pixi run ci-clients" in scheduled
+    assert MANIFEST["tasks"]["ci-clients"]["cmd"].endswith("apex_channel test-clients")
 
 
 def test_no_workflow_names_a_version():
