@@ -1,13 +1,18 @@
 """Saving and resuming the sharded optimizers."""
 
 import io
+import tempfile
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from apex.optimizers import FusedAdam
 
 from . import test_released
+from .old_torch import require_torch
 from .sharded_support import (
     SETTINGS,
     Reference,
@@ -16,7 +21,9 @@ from .sharded_support import (
     gradients,
     groups_of,
     lamb,
+    loss_of,
     new_params,
+    own_gradients,
     pair,
     train,
 )
@@ -42,7 +49,8 @@ def check_adam_resumes_exactly_at_another_world_and_bucket_size(device, rank, si
 
         for step in range(2):
             expected.adam(gradients(step))
-        assert (saved["format"], saved["version"], saved["state"]["step"]) == ("apex.sharded", 2, 2)
+        assert (saved["format"], saved["version"]) == ("apex.sharded", 2)
+        assert [group["step"] for group in saved["param_groups"]] == [2, 2]
         for index, moments in enumerate(expected.moments):
             for key, value in zip(("exp_avg", "exp_avg_sq"), moments):
                 assert_close(saved["state"][index][key], value, scale=4.0)
@@ -76,6 +84,72 @@ def check_lamb_resumes(device, rank, size):
     assert resumed.state_dict()["layout"] == saved["layout"]
 
 
+def through_distributed_checkpoint(pairs, groups, flat):
+    """Save the first pair of parameters and optimizer on one group, and load on the other."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    options = state_dict.StateDictOptions(flatten_optimizer_state_dict=flat)
+    pairs = [(nn.ParameterList(params), optimizer) for params, optimizer in pairs]
+    keys = "model_state_dict", "optim_state_dict"
+    saved, loaded = (dict(zip(keys, state_dict.get_state_dict(*p, options=options))) for p in pairs)
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own], 0)
+        # Of several groups that have the same state, the first saves it.
+        if 0 in dist.get_process_group_ranks(groups[0]):
+            writer = checkpoint.FileSystemWriter(folder[0], sync_files=False)
+            checkpoint.save(saved, storage_writer=writer, process_group=groups[0])
+        dist.barrier()
+        # Each rank reads by itself: torch cannot coordinate on a group without rank 0.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"torch\.distributed is")
+            reader = checkpoint.FileSystemReader(folder[0])
+            checkpoint.state_dict_loader._load_state_dict(loaded, reader, no_dist=True)
+        dist.barrier()
+    state_dict.set_state_dict(*pairs[1], **loaded, options=options)
+
+
+def check_a_distributed_checkpoint_resumes_at_another_world_size(device, rank, size):
+    require_torch((2, 4), "flattened distributed checkpoints")
+    remainders = {"store_params": False, "store_param_remainders": True}
+    everyone = dist.group.WORLD
+    for make, dtype, options, groups, flat in (
+        (adam, torch.float32, {"capturable": True}, (everyone, pair()), False),
+        (adam, torch.bfloat16, remainders, (pair(), everyone), True),
+        (lamb, torch.float16, {}, (pair(), everyone), False),
+        (lamb, torch.float32, {}, (everyone, pair()), True),
+    ):
+        params, others = new_params(device, dtype), new_params(device, dtype, seed=1)
+        expected = Reference(params)
+        first = make(groups_of(params), process_group=groups[0], **options)
+        # Not the default order of the buckets, and the last parameter misses a step.
+        first.init_params(params)
+        loss_of(params[:5], own_gradients(0, params, groups[0])).backward()
+        first.step()
+        train(first, params, [1], groups[0])
+        resumed = make(groups_of(others), lr=9.0, process_group=groups[1], **options)
+        through_distributed_checkpoint([(params, first), (others, resumed)], groups, flat)
+        assert_equal(resumed.state_dict()["state"], first.state_dict()["state"])
+        train(resumed, others, [2], groups[1])
+        for grads in ([*gradients(0)[:5], None], gradients(1), gradients(2)):
+            getattr(expected, make.__name__)(grads)
+        expected.assert_matches(others)
+
+
+def check_a_flattened_state_loads_into_a_new_optimizer(device, rank, size):
+    require_torch((2, 4), "flattened distributed checkpoints")
+    from torch.distributed.checkpoint import state_dict
+
+    options = {"options": state_dict.StateDictOptions(flatten_optimizer_state_dict=True)}
+    params, others = new_params(device, torch.bfloat16), new_params(device, torch.bfloat16, seed=1)
+    first, resumed = (adam(groups_of(each), process_group=pair()) for each in (params, others))
+    train(first, params, [0], pair())
+    saved = state_dict.get_optimizer_state_dict(nn.ParameterList(params), first, **options)
+    model = nn.ParameterList(others)
+    state_dict.set_optimizer_state_dict(model, resumed, optim_state_dict=saved, **options)
+    assert_equal(resumed.state_dict()["state"], first.state_dict()["state"])
+
+
 def check_unsharded_checkpoints_load(device, rank, size):
     for plain in (FusedAdam, torch.optim.AdamW):
         params = new_params(device)
@@ -99,12 +173,10 @@ def check_nvidias_checkpoints_resume_at_their_step(device, rank, size):
         expected = Reference(params)
         first = adam(groups_of(params), process_group=pair())
         train(first, params, range(2), pair())
-        saved = first.state_dict()
+        saved = first.state_dict(state_dict_format=2)
         groups = [
             {k: v for k, v in group.items() if "step" not in k} for group in saved["param_groups"]
         ]
-        for index in range(len(params)):
-            del saved["state"][index]["step"]
         optimizer = adam(groups_of(params), process_group=pair())
         optimizer.load_state_dict({"state": saved["state"], "param_groups": groups, **mark})
         assert [int(group["step"]) for group in optimizer.param_groups] == [2, 2]

@@ -121,8 +121,8 @@ def assert_equal(actual, expected):
 
 def state_bytes(optimizer):
     states = [optimizer.state[param] for param in optimizer.parameters()]
-    tensors = [tensor for state in states for key, tensor in state.items() if key != "step"]
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    tensors = [state[key] for state in states for key in state.keys() - {"step"}]
+    return sum(t.untyped_storage().nbytes() for t in tensors if isinstance(t, torch.Tensor))
 
 
 @contextlib.contextmanager

@@ -7,15 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex.contrib.optimizers._sharded import weights
+from apex.contrib.optimizers._sharded import weights, wire
 from apex.contrib.optimizers._sharded.layout import Dtypes, Layout
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam, _multi_tensor_copy
 from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
 
 
-def layout_of(params, index=0, count=1, capacity=1e9):
+def layout_of(params, index=0, count=1, capacity=1e9, sent=None):
     ranks = SimpleNamespace(shard_index=index, shard_count=count)
-    layout = Layout(ranks, Dtypes(torch.float32, torch.float32, None), lambda _: capacity)
+    layout = Layout(ranks, Dtypes(torch.float32, torch.float32, sent), lambda _: capacity)
     layout.place(params)
     return layout
 
@@ -46,25 +46,24 @@ def test_bf16_and_its_remainder_hold_fp32_exactly(device):
     values = torch.cat([torch.randn(1000), torch.tensor(special), nans]).to(device)
     param = torch.zeros_like(values, dtype=torch.bfloat16)
     slot = layout_of([param]).slots[param]
-    state = weights.new_state(slot, masters=False, remainders=True)
-    weights.write(slot, state, values)
-    torch.testing.assert_close(weights.read(slot, state), values, rtol=0, atol=0, equal_nan=True)
+    store = weights.Store(masters=False, remainders=True)
+    state = store.new_state(slot)
+    store.write(slot, state, values)
+    torch.testing.assert_close(store.read(slot, state), values, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(param.float(), values, rtol=2**-8, atol=1e-40, equal_nan=True)
     param.zero_()
-    assert not weights.read(slot, state).any()
+    assert not store.read(slot, state).any()
 
 
 @pytest.mark.parametrize(
     ("cls", "option", "value"),
     [
-        (DistributedFusedAdam, "with_scaled_states", True),
         (DistributedFusedAdam, "nccl_ub", True),
-        (DistributedFusedAdam, "capturable", True),
-        (DistributedFusedAdam, "param_sync_dtype", torch.uint8),
+        (DistributedFusedAdam, "param_sync_dtype", torch.bool),
+        (DistributedFusedAdam, "grad_sync_dtype", torch.int32),
         (DistributedFusedLAMB, "step_supports_amp_scaling", False),
         (DistributedFusedLAMB, "e5m2_allgather", True),
         (DistributedFusedLAMB, "verbose", True),
-        (DistributedFusedLAMB, "clip_after_ar", False),
         (DistributedFusedLAMB, "skip_allgather", True),
         (DistributedFusedLAMB, "param_order", [0]),
         (DistributedFusedLAMB, "nccl_allgather_channels", 2),
@@ -81,16 +80,34 @@ def test_a_process_group_is_needed(cls):
         cls([torch.zeros(1)])
 
 
-def test_a_subclass_like_nemo_s_can_be_defined_but_is_refused():
-    class Subclass(DistributedFusedAdam):
-        def _param_copy_fragments(self, fragments: list[DistributedFusedAdam.ParameterFragment]):
-            pass
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.float32},
+        {"dtype": torch.float16, "store_params": False},
+        {"dtype": torch.float16, "store_param_remainders": True},
+    ],
+)
+def test_scaled_states_need_16_bit_masters(options):
+    with pytest.raises(RuntimeError, match="with_scaled_states keeps"):
+        DistributedFusedAdam([torch.zeros(1)], with_scaled_states=True, **options)
 
-        def _check_params_shard_dtypes(self, buckets: list[DistributedFusedAdam.ParameterBucket]):
-            pass
 
-    with pytest.raises(NotImplementedError, match="Subclass replaces _param_copy_fragments"):
-        Subclass([torch.zeros(1)])
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [
+        (torch.uint8, 0x41),
+        (torch.int16, 0x4123),
+        (torch.int32, 0x41234567),
+        (torch.int64, 0x41234567 << 32),
+    ],
+)
+def test_an_integer_carries_the_most_significant_bytes(device, sent, expected):
+    param = torch.tensor([0x41234567], dtype=torch.int32, device=device).view(torch.float32)
+    bucket = layout_of([param], sent=sent).buckets[0]
+    assert wire.encode(param, bucket).tolist() == [expected]
+    dropped = 8 * max(4 - sent.itemsize, 0)
+    assert wire.as_received(param, bucket).view(torch.int32) == 0x41234567 >> dropped << dropped
 
 
 def test_multi_tensor_copy(device):

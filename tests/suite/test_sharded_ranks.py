@@ -3,8 +3,10 @@ import pytest
 from . import (
     sharded_checks_checkpoints,
     sharded_checks_gradients,
+    sharded_checks_options,
     sharded_checks_overlap,
     sharded_checks_steps,
+    sharded_checks_subclass,
 )
 from .parallel_ranks import checks_of, pass_on_every_rank
 
@@ -15,10 +17,14 @@ JOBS = [("gloo", "cpu", 4), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gp
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize(("backend", "where", "size"), JOBS)
 def test_every_check_passes_on_every_rank(backend, where, size, tmp_path):
+    import torch.distributed.checkpoint  # noqa: F401  (once, for all forked ranks)
+
     checks = checks_of(
         sharded_checks_steps,
         sharded_checks_gradients,
         sharded_checks_overlap,
         sharded_checks_checkpoints,
+        sharded_checks_options,
+        sharded_checks_subclass,
     )
     pass_on_every_rank(checks, backend, where, size, tmp_path)

@@ -8,31 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.contrib.optimizers._sharded.gatherer import Gatherer
 from apex.contrib.optimizers._sharded.guard import unguarded
-from apex.contrib.optimizers._sharded.layout import Bucket, Layout, Slot
-from apex.contrib.optimizers._sharded.optimizer import (
-    ShardedOptimizer,
-    refuse_options,
-    require_positive,
-    sync_dtypes,
-)
+from apex.contrib.optimizers._sharded.layout import Layout
+from apex.contrib.optimizers._sharded.options import refuse_options, require_positive, sync_dtypes
 from apex.contrib.optimizers._sharded.pieces import Pieces
 from apex.contrib.optimizers._sharded.ranks import Ranks
-from apex.contrib.optimizers._sharded.reducer import Reducer
+from apex.contrib.optimizers._sharded.steering import SteeredReducer
+from apex.contrib.optimizers._sharded.subclassing import Subclassable
+from apex.contrib.optimizers._sharded.weights import Store
 from apex.optimizers._settings import refuse_amsgrad
 from apex.optimizers.fused_adam import adam_step
 from apex.parallel._groups import ProcessGroup, require_distributed
 
 __all__ = ["DistributedFusedAdam"]
 
-# Private methods of Apex's class that NeMo's subclass replaces. Nothing here would call them.
-_FOREIGN_METHODS = (
-    "_make_post_backward_hook",
-    "_init_param_state",
-    "_param_copy_fragments",
-    "_check_params_shard_dtypes",
-)
+# The parameters whose scaled moments are in fp32 at one time.
+_WIDENED_AT_ONCE = 16
 
 _disable_pre_forward_hook = unguarded
 
@@ -54,16 +45,14 @@ def _multi_tensor_copy(
         target.copy_(source.reshape(target.shape))
 
 
-class DistributedFusedAdam(ShardedOptimizer):
+class DistributedFusedAdam(Subclassable):
     """`FusedAdam` and data parallelism in one, with each rank holding its share of the state.
 
     It reduces the gradients itself, so the model is not wrapped in DistributedDataParallel. The
     gradients leave `.grad` during backward: use `clip_grad_norm` and `unscale_grads` on them.
     """
 
-    # NeMo names these two in annotations, which it evaluates on import.
-    ParameterFragment = Slot
-    ParameterBucket = Bucket
+    nccl_ub = False
 
     process_group = property(lambda self: self._layout.ranks.everyone)
     process_group_size = property(lambda self: self._layout.ranks.size)
@@ -72,10 +61,8 @@ class DistributedFusedAdam(ShardedOptimizer):
     distributed_rank = property(lambda self: self._layout.ranks.shard_index)
     redundant_process_group = property(lambda self: self._layout.ranks.replicas)
     redundant_size = property(lambda self: self._layout.ranks.replica_count)
-    overlap_grad_sync = property(lambda self: self._overlaps)
     overlap_param_sync = property(lambda self: self._gatherer.overlaps)
     contiguous_grad_buffer = property(lambda self: self._reducer.keeps_buffers)
-    contiguous_param_buffer = property(lambda self: self._gatherer.keeps_buffers)
 
     def __init__(
         self,
@@ -109,23 +96,19 @@ class DistributedFusedAdam(ShardedOptimizer):
     ) -> None:
         name = "DistributedFusedAdam"
         refuse_amsgrad(amsgrad, name)
-        refuse_options(
-            name,
-            with_scaled_states=(with_scaled_states, False),
-            nccl_ub=(nccl_ub, False),
-            capturable=(capturable, False),
-        )
-        if replaced := [method for method in _FOREIGN_METHODS if hasattr(self, method)]:
-            raise NotImplementedError(
-                f"{type(self).__name__} replaces {', '.join(replaced)}, which this {name} does not "
-                f"implement and would never call. Use {name} itself, or FusedAdam."
+        refuse_options(name, nccl_ub=(nccl_ub, False))
+        is_narrow = dtype in (torch.float16, torch.bfloat16)
+        if with_scaled_states and (not is_narrow or not store_params or store_param_remainders):
+            raise RuntimeError(
+                "with_scaled_states keeps master weights and moments in 16 bits. Pass it with "
+                "dtype=torch.float16 or torch.bfloat16, store_params=True and no remainders."
             )
         require_positive(bucket_cap_mb=bucket_cap_mb, pipeline_size=pipeline_size)
         dtypes = sync_dtypes(dtype, grad_sync_dtype, param_sync_dtype)
         require_distributed(name)
         ranks = Ranks(process_group, distributed_process_group, redundant_process_group)
 
-        self._overlaps = overlap_grad_sync
+        self.capturable, self.with_scaled_states = capturable, with_scaled_states
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -135,13 +118,22 @@ class DistributedFusedAdam(ShardedOptimizer):
             "adam_w_mode": adam_w_mode,
         }
         layout = Layout(ranks, dtypes, lambda _: bucket_cap_mb * 2**20)
-        reducer = Reducer(
+        reducer = SteeredReducer(
             layout, average_grad_sync, overlap_grad_sync, pipeline_size, contiguous_grad_buffer
         )
-        gatherer = Gatherer(ranks, overlap_param_sync, pipeline_size, contiguous_param_buffer)
-        storage = device, store_params, store_param_remainders
-        super().__init__(params, defaults, layout, reducer, gatherer, *storage)
+        # A graph must hold the whole step, its gathers included.
+        overlaps = overlap_param_sync and not capturable
+        gatherer = self._connect(reducer, ranks, overlaps, pipeline_size, contiguous_param_buffer)
+        store = Store(store_params, store_param_remainders, with_scaled_states)
+        super().__init__(params, defaults, layout, reducer, gatherer, store, device)
 
     def _update(self, work: list[Pieces], skip: Tensor) -> None:
-        for group, lists, counts, factor in work:
-            adam_step(group, lists, counts, skip, factor)
+        for group, lists, counts, factor, slots in work:
+            if not self._store.scaled:
+                adam_step(group, lists, counts, skip, factor)
+                continue
+            for start in range(0, len(slots), _WIDENED_AT_ONCE):
+                part = slice(start, start + _WIDENED_AT_ONCE)
+                with self._store.moments(slots[part], self.state) as moments:
+                    widened = [lists[0][part], lists[1][part], *moments]
+                    adam_step(group, widened, counts[part], skip, factor)

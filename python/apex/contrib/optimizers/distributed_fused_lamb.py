@@ -7,6 +7,7 @@ the whole parameters and directions, whose ratio sets the length of each paramet
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,16 +15,14 @@ from torch import Tensor
 
 from apex._ops.lamb import FIRST_PASS, SECOND_PASS
 from apex.contrib.optimizers._sharded.gatherer import Gatherer
-from apex.contrib.optimizers._sharded.layout import Layout
-from apex.contrib.optimizers._sharded.optimizer import (
-    ShardedOptimizer,
-    refuse_options,
-    require_positive,
-    sync_dtypes,
-)
+from apex.contrib.optimizers._sharded.layout import Bucket, Layout
+from apex.contrib.optimizers._sharded.optimizer import ShardedOptimizer
+from apex.contrib.optimizers._sharded.options import refuse_options, require_positive, sync_dtypes
 from apex.contrib.optimizers._sharded.pieces import Pieces
 from apex.contrib.optimizers._sharded.ranks import Ranks, grid
 from apex.contrib.optimizers._sharded.reducer import Reducer
+from apex.contrib.optimizers._sharded.tensors import squared_norms
+from apex.contrib.optimizers._sharded.weights import Store
 from apex.optimizers._lamb import follow_default_limit, lamb_step
 from apex.optimizers._scalars import scalar
 from apex.optimizers._settings import switch
@@ -87,7 +86,6 @@ class DistributedFusedLAMB(ShardedOptimizer):
             step_supports_amp_scaling=(step_supports_amp_scaling, True),
             e5m2_allgather=(e5m2_allgather, False),
             verbose=(verbose, False),
-            clip_after_ar=(clip_after_ar, True),
             skip_allgather=(skip_allgather, False),
             param_order=(param_order, None),
             nccl_allgather_channels=(nccl_allgather_channels, 0),
@@ -107,7 +105,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
         self.global_scale: float | Tensor = 1.0
         # The norm of the last step's gradients, with the loss scale still in it.
         self.L2_grad_norm: Tensor | None = None
-        self._overlaps = overlap_reductions
+        self._clips_first, self._knows_scale = not clip_after_ar, False
+        # A rank's own norm is known only once backward has ended.
+        self._overlaps = overlap_reductions and clip_after_ar
         self._is_accumulation_step = self._is_last_step = False
         defaults = {
             "lr": lr,
@@ -121,13 +121,13 @@ class DistributedFusedLAMB(ShardedOptimizer):
             "use_nvlamb": use_nvlamb,
         }
         layout = Layout(ranks, dtypes, lambda total: total / (dwu_num_blocks * dwu_num_chunks))
-        reducer = Reducer(layout, True, overlap_reductions, _DEPTH, keeps_buffers=False)
+        reducer = Reducer(layout, True, self._overlaps, _DEPTH, keeps_buffers=False)
         gatherer = Gatherer(ranks, overlap_param_sync, _DEPTH, set_param_views_to_flat_buffer)
-        super().__init__(params, defaults, layout, reducer, gatherer)
+        super().__init__(params, defaults, layout, reducer, gatherer, Store())
 
     def set_global_scale(self, global_scale: float | Tensor) -> None:
         """Name the loss scale, for steps that get it from no GradScaler or `unscale_grads`."""
-        self.global_scale = global_scale
+        self.global_scale, self._knows_scale = global_scale, True
 
     def set_is_accumulation_step(self, is_accumulation_step: bool) -> None:
         """While this is true, backward sends nothing."""
@@ -143,6 +143,44 @@ class DistributedFusedLAMB(ShardedOptimizer):
         holds = self._is_accumulation_step or self._is_last_step
         self._reducer.sends = self._overlaps and not holds
 
+    def grad_sync(self) -> None:
+        """Reduce the gradients that backward has not. A collective."""
+        self._reduce(None)
+
+    def _sync_scaled(self, inv_scale: Tensor | float) -> None:
+        is_default = not isinstance(self.global_scale, Tensor) and self.global_scale == 1
+        if self._clips_first and self._gradients.shards and is_default and not self._knows_scale:
+            raise RuntimeError(
+                "With clip_after_ar=False the gradients were clipped before their loss scale was "
+                "known. Call set_global_scale() or unscale_grads() before anything reduces them."
+            )
+        self._reduce(inv_scale)
+
+    @torch.no_grad()
+    def _reduce(self, inv_scale: Tensor | float | None) -> None:
+        self._adopt()
+        self._reducer.sync(partial(self._clip_own, inv_scale) if self._clips_first else None)
+
+    def _clip_own(self, inv_scale: Tensor | float | None, buffers: dict[Bucket, Tensor]) -> None:
+        """Hold this rank's unscaled gradients to `max_grad_norm`, before they are averaged."""
+        follow_default_limit(self)
+        norm = squared_norms(list(buffers.values()), self.device).sum().sqrt().float()
+        if inv_scale is None:
+            norm = norm / scalar(self.global_scale, self.device)
+        else:
+            norm = norm * scalar(inv_scale, self.device)
+        # An overflow must reach the other ranks, not be clipped to zero.
+        norm = norm.nan_to_num(nan=torch.nan, posinf=torch.nan)
+        limit_of = {p: g["max_grad_norm"] for g in self.param_groups for p in g["params"]}
+        for bucket, buffer in buffers.items():
+            parts = [(limit_of[slot.param], slot.in_bucket) for slot in bucket.slots]
+            if len({limit for limit, _ in parts}) == 1:
+                parts = [(parts[0][0], slice(None))]
+            for limit, part in parts:
+                if limit and limit > 0:
+                    # With a dimension, the factor is not rounded to a 16-bit buffer's dtype.
+                    buffer[part].mul_((limit / norm).clamp(max=1.0).view(1))
+
     def complete_reductions(self) -> None:
         """Reduce the gradients that backward has not, and set `L2_grad_norm`. A collective."""
         self.grad_sync()
@@ -150,6 +188,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
 
     # MLPerf's scripts call these two before and after backward.
     def _lazy_init_stage1(self) -> None:
+        self._adopt()
         self._reducer.watch()
 
     def _lazy_init_stage2(self) -> None:
@@ -158,7 +197,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
     def _prepare_gradients(self) -> None:
         self.complete_reductions()
         if self._gradients.overflow is None:
-            self.unscale_grads(scalar(self.global_scale, self.device).reciprocal())
+            self._unscale(scalar(self.global_scale, self.device).reciprocal())
 
     def _update(self, work: list[Pieces], skip: Tensor) -> None:
         follow_default_limit(self)
@@ -167,8 +206,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
         norms = torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
 
         def run(which: int) -> None:
-            for (group, lists, counts, factor), own in zip(work, norms.split(sizes)):
-                lamb_step(group, lists, counts, norm, own, skip, factor, which)
+            for (group, lists, counts, factor, _), own in zip(work, norms.split(sizes)):
+                settings = {**group, "max_grad_norm": 0.0} if self._clips_first else group
+                lamb_step(settings, lists, counts, norm, own, skip, factor, which)
 
         run(FIRST_PASS)
         norms.copy_(self._layout.ranks.sum_over_shards(norms.double().square()).sqrt())

@@ -28,7 +28,7 @@ class Gradients:
     def forget_norms(self) -> None:
         # Both without the factor: the norm of all, and the one last asked for.
         self._total: Tensor | None = None
-        self._chosen: Tensor | None = None
+        self.chosen: Tensor | None = None
 
     @property
     def factor(self) -> Tensor:
@@ -57,17 +57,21 @@ class Gradients:
 
     def total_before_factor(self) -> Tensor:
         if self._total is None:
-            self._total = self._norm_of(self.shards.values())
+            self._total = self._norm_of(None)
         return self._total
 
     def norm(self, params: Iterable[Tensor] | None) -> Tensor:
         """Return the norm of these parameters' gradients. None: of the last given, or of all."""
         if params is not None:
-            slots = self._layout.slots
-            chosen = [slots[param] for param in dict.fromkeys(params) if param in slots]
-            self._chosen = self._norm_of(map(self.piece, chosen))
-        return (self.total_before_factor() if self._chosen is None else self._chosen) * self.factor
+            self.chosen = self._norm_of(params)
+        return (self.total_before_factor() if self.chosen is None else self.chosen) * self.factor
 
-    def _norm_of(self, pieces: Iterable[Tensor]) -> Tensor:
-        squares = squared_norms(list(pieces), self._layout.params[0].device)
-        return self._layout.ranks.sum_over_shards(squares.sum(0, keepdim=True))[0].sqrt().float()
+    def local_squares(self, params: Iterable[Tensor] | None) -> Tensor:
+        """Return the sum of squares in this rank's pieces, without the factor, as one element."""
+        slots, pieces = self._layout.slots, list(self.shards.values())
+        if params is not None:
+            pieces = [self.piece(slots[param]) for param in dict.fromkeys(params) if param in slots]
+        return squared_norms(pieces, self._layout.params[0].device).sum(0, keepdim=True)
+
+    def _norm_of(self, params: Iterable[Tensor] | None) -> Tensor:
+        return self._layout.ranks.sum_over_shards(self.local_squares(params))[0].sqrt().float()

@@ -77,5 +77,7 @@ def _guarded_class(original: type) -> type:
         "__deepcopy__": lambda self, memo: copy.deepcopy(_wait_for(self), memo),
         "__reduce_ex__": lambda self, protocol: _wait_for(self).__reduce_ex__(protocol),
         "_apex_unguarded_class": original,
+        # Apex's name, which NeMo reads.
+        "_pre_forward_hook_is_enabled": True,
     }
     return type(original.__name__, (original,), members)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from apex.contrib.optimizers._sharded.ranks import Ranks
-from apex.contrib.optimizers._sharded.tensors import FLOATS
+from apex.contrib.optimizers._sharded.tensors import FLOATS, INTEGERS
 
 # Parameters and shards start at multiples of this many elements, for the kernels' wide loads.
 ALIGNMENT = 32
@@ -23,12 +23,16 @@ class Dtypes(NamedTuple):
 
     def check(self) -> Dtypes:
         for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), self):
-            if dtype is not None and dtype not in FLOATS:
+            takes_integers = name == "param_sync_dtype"
+            if dtype not in (None, *FLOATS, *INTEGERS * takes_integers):
                 raise NotImplementedError(
                     f"{name}={dtype!r} is not implemented. Pass torch.float32, torch.float16, "
-                    "torch.bfloat16 or torch.float64."
+                    f"torch.bfloat16 or torch.float64{', or an integer dtype' * takes_integers}."
                 )
         return self
+
+    def over(self, defaults: Dtypes) -> Dtypes:
+        return Dtypes(*(new or old for new, old in zip(self, defaults))).check()
 
 
 class Slot:
@@ -54,16 +58,21 @@ class Slot:
 class Bucket:
     """Whole parameters of one dtype, padded so that all shards have one size."""
 
-    def __init__(self, params: list[Tensor], dtypes: Dtypes, ranks: Ranks) -> None:
-        self.dtypes = dtypes
-        self.param_dtype = params[0].dtype
+    def __init__(self, params: list[Tensor], dtypes: Dtypes, layout: Layout) -> None:
+        self.param_dtype, ranks = params[0].dtype, layout.ranks
         self.param_sync_dtype = dtypes.param_sync or self.param_dtype
+        self.dtypes = dtypes._replace(param_sync=self.param_sync_dtype)
+        self.index = len(layout.buckets)
+        # Where it starts in one buffer for all buckets of these dtypes.
+        self.offset: int = sum(
+            other.size for other in layout.buckets if other.dtypes == self.dtypes
+        )
         self.device = params[0].device
         starts = [0]
         for param in params:
             starts.append(starts[-1] + _round_up(param.numel(), ALIGNMENT))
-        self.size = _round_up(max(starts[-1], 1), ALIGNMENT * ranks.shard_count)
-        length = self.size // ranks.shard_count
+        self.size: int = _round_up(max(starts[-1], 1), ALIGNMENT * ranks.shard_count)
+        length = self.shard_size = self.size // ranks.shard_count
         shard = range(ranks.shard_index * length, (ranks.shard_index + 1) * length)
         self.slots = [Slot(param, self, start, shard) for param, start in zip(params, starts)]
 
@@ -81,21 +90,21 @@ class Layout:
         self.params: list[Tensor] = []
         self.buckets: list[Bucket] = []
         self.slots: dict[Tensor, Slot] = {}
+        # The dtypes that were chosen for parameters before they were placed.
+        self.wishes: dict[Tensor, Dtypes] = {}
         # What each call of `place` has placed. Repeating the calls gives the same buckets.
         self.runs: list[list[Tensor]] = []
 
-    def place(
-        self, params: Iterable[Tensor], dtypes: Dtypes | None = None, together: bool = False
-    ) -> None:
+    def place(self, params: Iterable[Tensor], together: bool = False) -> None:
         """Put into new buckets, in this order, those of the parameters that are in none."""
         run = [param for param in dict.fromkeys(params) if param not in self.slots]
         if not run:
             return
-        dtypes = dtypes or self.dtypes
-        sizes = [param.numel() * dtypes.grad_sync.itemsize for param in run]
+        kinds = [(param.dtype, self.wishes.get(param, self.dtypes)) for param in run]
+        sizes = [p.numel() * dtypes.grad_sync.itemsize for p, (_, dtypes) in zip(run, kinds)]
         capacity = float("inf") if together else self._capacity(sum(sizes))
-        for members in _divide(sizes, [param.dtype for param in run], capacity):
-            bucket = Bucket([run[index] for index in members], dtypes, self.ranks)
+        for members in _divide(sizes, kinds, capacity):
+            bucket = Bucket([run[index] for index in members], kinds[members[0]][1], self)
             self.buckets.append(bucket)
             self.slots.update((slot.param, slot) for slot in bucket.slots)
         self.runs.append(run)
@@ -108,7 +117,8 @@ class Layout:
         rest = [
             param
             for param in reversed(self.params)
-            if param not in self.slots and (param.requires_grad or param.grad is not None)
+            if param not in self.slots
+            and (param.requires_grad or param.grad is not None or param in self.wishes)
         ]
         if not rest:
             return
@@ -120,10 +130,10 @@ class Layout:
         self.place(rest)
 
 
-def _divide(sizes: list[int], kinds: list[torch.dtype], capacity: float) -> list[list[int]]:
+def _divide(sizes: list[int], kinds: Sequence[Hashable], capacity: float) -> list[list[int]]:
     """Return the indices in each bucket, ordered by when the bucket is complete."""
     buckets: list[list[int]] = []
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    filling: dict[Hashable, tuple[list[int], int]] = {}
     for index, (size, kind) in enumerate(zip(sizes, kinds)):
         members, used = filling.get(kind, ([], 0))
         if not members or used + size > capacity:

@@ -26,6 +26,7 @@ class Pieces(NamedTuple):
     counts: Tensor
     # What multiplies the gradients.
     factor: Tensor
+    slots: list[Slot]
 
 
 def take_pieces(
@@ -46,7 +47,7 @@ def take_pieces(
         def update(batch: Batch, counts: Tensor) -> None:
             counts -= (1 - used) * (1 - skip)
             factor = -gradients.factor if group["maximize"] else gradients.factor
-            work.append(Pieces(group, lists, torch.where(used != 0, counts, -1), factor))
+            work.append(Pieces(group, lists, torch.where(used != 0, counts, -1), factor, slots))
 
         slots, states = [layout.slots[p] for p in params], [state[p] for p in params]
         lists = [[gradients.piece(slot) for slot in slots], [values[slot] for slot in slots]]

@@ -62,6 +62,8 @@ class Ranks:
 
     def start_gather(self, flat: Tensor) -> Work:
         """Start to fill `flat` with each rank's own part of it."""
+        if not flat.is_floating_point():  # no backend has int16
+            flat = flat.view(torch.uint8)
         if self._old_gloo:
             parts = list(flat.view(self.shard_count, -1))
             return dist.all_gather(parts, self.own(flat), group=self.shards, async_op=True)

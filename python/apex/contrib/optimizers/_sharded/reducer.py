@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -19,17 +19,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from apex.contrib.optimizers._sharded.gradients import Gradients
 from apex.contrib.optimizers._sharded.guard import is_guarded
-from apex.contrib.optimizers._sharded.layout import Bucket, Layout
-from apex.contrib.optimizers._sharded.marks import Marks, remove_mark
+from apex.contrib.optimizers._sharded.layout import Bucket, Layout, Slot
+from apex.contrib.optimizers._sharded.marks import Marks, MovedGradient, remove_mark
 from apex.contrib.optimizers._sharded.ranks import Work
 from apex.contrib.optimizers._sharded.tensors import add_all
+from apex.optimizers._scalars import WARM_UP, is_capturing, refuse_capture
 from apex.parallel._backward import BackwardWatcher
 
 # A parameter has one pair of hooks, so that a discarded optimizer takes nothing from its successor.
 _hooks = WeakIdKeyDictionary()
 
 
-class _Pass:
+class Pass:
     """What is known of the running backward pass."""
 
     def __init__(self, layout: Layout, watcher: BackwardWatcher) -> None:
@@ -66,9 +67,14 @@ class Reducer:
         self._buffers: dict[Bucket, Tensor] = {}
         self._scattering: deque[tuple[Bucket, Work, Tensor, Tensor]] = deque()
         self._summing: deque[tuple[Bucket, Work, Tensor]] = deque()
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         # The buckets that the running round has sent, and whether another round is due.
         self._sent, self._owed = 0, False
+        # Whether a gradient has missed the running round.
+        self._late = False
+        # The last answer of this rank to `used`, on the device, and those that CUDA graphs read.
+        self._flags: dict[tuple[bool, ...], Tensor] = {}
+        self._captured: list[Tensor] = []
 
     def watch(self) -> None:
         """Hook the parameters that need a gradient and have no hook."""
@@ -103,26 +109,45 @@ class Reducer:
     def place(self) -> None:
         self._layout.place_rest(self._first_arrivals)
 
-    def sync(self) -> None:
-        """Bring `gradients` up to date. This sends nothing if it already is."""
+    @property
+    def is_due(self) -> bool:
+        """Whether `gradients` lack something."""
+        return (
+            self._owed
+            or self._sent > 0
+            or len(self.gradients.shards) < len(self._layout.buckets)
+            or any(type(p.grad) not in (type(None), MovedGradient) for p in self._layout.params)
+        )
+
+    def sync(self, prepare: Callable[[dict[Bucket, Tensor]], None] | None = None) -> None:
+        """Bring `gradients` up to date. This sends nothing if it already is.
+
+        `prepare` may change this rank's unsent gradients, which it gets all at once.
+        """
         self._end_pass()  # of a backward that raised
+        self._wait(0)
         self._lift_marks()
         self.place()
-        layout = self._layout
-        if (
-            self._owed
-            or len(self.gradients.shards) < len(layout.buckets)
-            or any(param.grad is not None for param in layout.params)
-        ):
+        while self.is_due:
+            if prepare:
+                for bucket in self._layout.buckets:
+                    self._collect(bucket)
+                prepare({bucket: self.buffer(bucket) for bucket in self._layout.buckets})
             self._finish_round()
         self._place_marks()
 
     def used(self, params: list[Tensor]) -> Tensor:
         """Return 1 for each parameter that has a gradient on any rank, else 0. A collective."""
-        own = [param in self.fed or param in self.viewed for param in params]
+        own = tuple(param in self.fed or param in self.viewed for param in params)
         device = self._layout.params[0].device
-        flags = torch.tensor(own, dtype=torch.int32, pin_memory=device.type == "cuda", device="cpu")
-        return self._ranks.any_of_all(flags.to(device, non_blocking=True))
+        if own not in self._flags:
+            refuse_capture(device, "other parameters have gradients than in the last", WARM_UP)
+            pins = device.type == "cuda"
+            flags = torch.tensor(own, dtype=torch.int32, pin_memory=pins, device="cpu")
+            self._flags = {own: flags.to(device, non_blocking=True)}
+        if is_capturing(device):
+            self._captured.append(self._flags[own])
+        return self._ranks.any_of_all(self._flags[own].clone())
 
     def _place_marks(self) -> None:
         if self.fed and self._pass is None:
@@ -133,6 +158,7 @@ class Reducer:
     def _lift_marks(self) -> None:
         """Discard the gradients that the caller has cleared, as by `model.zero_grad()`."""
         for param in self._marks.lift():
+            self._wait(0)
             slot = self._layout.slots[param]
             self.fed.discard(param)
             self.gradients.discard(slot)
@@ -160,7 +186,8 @@ class Reducer:
             param.grad = None
         self.gradients.clear()
         self.fed.clear()
-        self._sent, self._owed = 0, False
+        self._late = False
+        self._close_round()
         self.watch()
 
     @torch.no_grad()
@@ -172,26 +199,38 @@ class Reducer:
                 "optimizer's param_sync() before forward, or pass overlap_param_sync=False."
             )
         if self._pass is None:
-            self._pass = _Pass(self._layout, BackwardWatcher(self._end_pass))
-        running, buckets = self._pass, self._layout.buckets
+            self._pass = self._begin_pass()
+        running = self._pass
         running.watcher.watch()
         running.repeats |= param in running.arrived
         running.arrived.add(param)
-        self._owed = True
+        self._note_gradient(param)
         with self._on_stream(running, param.grad):
-            if (slot := self._layout.slots.get(param)) is None:
-                self._first_arrivals[param] = None
-                return
-            missing = running.missing.get(slot.bucket, set())
-            missing.discard(param)
-            if self.sends:
-                while self._sent < len(buckets) and not running.missing.get(buckets[self._sent]):
-                    self._send_next()
-            elif self.collects and not missing:
-                self._collect(slot.bucket)
+            self._advance(running, param)
+
+    def _begin_pass(self) -> Pass:
+        return Pass(self._layout, BackwardWatcher(self._end_pass))
+
+    def _note_gradient(self, param: Tensor) -> None:
+        self._owed = True
+        if (slot := self._layout.slots.get(param)) is None:
+            self._first_arrivals[param] = None
+        elif slot.bucket.index < self._sent:
+            self._late = True
+
+    def _advance(self, running: Pass, param: Tensor) -> None:
+        if (slot := self._layout.slots.get(param)) is None:
+            return
+        buckets, missing = self._layout.buckets, running.missing.get(slot.bucket, set())
+        missing.discard(param)
+        if self.sends:
+            while self._sent < len(buckets) and not running.missing.get(buckets[self._sent]):
+                self._send_next()
+        elif self.collects and not missing:
+            self._collect(slot.bucket)
 
     @contextmanager
-    def _on_stream(self, running: _Pass, grad: Tensor | None) -> Iterator[None]:
+    def _on_stream(self, running: Pass, grad: Tensor | None) -> Iterator[None]:
         if grad is None or not grad.is_cuda:
             yield
             return
@@ -217,19 +256,24 @@ class Reducer:
             current = torch.cuda.current_stream(ended.stream.device)
             if current != ended.stream:
                 current.wait_stream(ended.stream)
+        self._conclude(ended)
+        self._place_marks()
+
+    def _conclude(self, ended: Pass) -> None:
         if self.sends:
             self.place()
             self._finish_round()
             # Not only if the second gradient missed its bucket: that differs between ranks.
-            self._owed = ended.repeats
+            self._owed |= ended.repeats
         elif self.collects:
             self.place()
             for bucket in self._layout.buckets:
                 self._collect(bucket)
-        self._place_marks()
 
-    def _collect(self, bucket: Bucket) -> None:
-        slots = [slot for slot in bucket.slots if slot.param.grad is not None]
+    def _collect(self, bucket: Bucket, only: list[Slot] | None = None) -> None:
+        if self.keeps_buffers and any(bucket is sent[0] for sent in self._scattering):
+            self._wait(0)
+        slots = [slot for slot in only or bucket.slots if slot.param.grad is not None]
         if slots:
             buffer = self.buffer(bucket)
             grads = [slot.param.grad.to_dense() for slot in slots]
@@ -242,7 +286,10 @@ class Reducer:
         while self._sent < len(self._layout.buckets):
             self._send_next()
         self._wait(0)
-        self._sent, self._owed = 0, False
+        self._close_round()
+
+    def _close_round(self) -> None:
+        self._sent, self._owed, self._late = 0, self._late, False
 
     def _send_next(self) -> None:
         bucket = self._layout.buckets[self._sent]

@@ -11,6 +11,7 @@ from apex._multi_tensor.scaling import multi_tensor_axpby, multi_tensor_l2norm, 
 from apex.optimizers._base import new_flag
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def copy_all(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
