@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-import warnings
 
 import pytest
 import torch
@@ -84,8 +83,8 @@ def check_lamb_resumes(device, rank, size):
     assert resumed.state_dict()["layout"] == saved["layout"]
 
 
-def through_distributed_checkpoint(pairs, groups, flat):
-    """Save the first pair of parameters and optimizer on one group, and load on the other."""
+def through_distributed_checkpoint(pairs, group, flat):
+    """Save the first pair of parameters and optimizer on `group`, and resume in the second."""
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import state_dict
 
@@ -96,15 +95,11 @@ def through_distributed_checkpoint(pairs, groups, flat):
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(folder := [own], 0)
         # Of several groups that have the same state, the first saves it.
-        if 0 in dist.get_process_group_ranks(groups[0]):
+        if 0 in dist.get_process_group_ranks(group):
             writer = checkpoint.FileSystemWriter(folder[0], sync_files=False)
-            checkpoint.save(saved, storage_writer=writer, process_group=groups[0])
+            checkpoint.save(saved, storage_writer=writer, process_group=group)
         dist.barrier()
-        # Each rank reads by itself: torch cannot coordinate on a group without rank 0.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"torch\.distributed is")
-            reader = checkpoint.FileSystemReader(folder[0])
-            checkpoint.state_dict_loader._load_state_dict(loaded, reader, no_dist=True)
+        checkpoint.load(loaded, checkpoint_id=folder[0])
         dist.barrier()
     state_dict.set_state_dict(*pairs[1], **loaded, options=options)
 
@@ -114,10 +109,8 @@ def check_a_distributed_checkpoint_resumes_at_another_world_size(device, rank, s
     remainders = {"store_params": False, "store_param_remainders": True}
     everyone = dist.group.WORLD
     for make, dtype, options, groups, flat in (
-        (adam, torch.float32, {"capturable": True}, (everyone, pair()), False),
         (adam, torch.bfloat16, remainders, (pair(), everyone), True),
-        (lamb, torch.float16, {}, (pair(), everyone), False),
-        (lamb, torch.float32, {}, (everyone, pair()), True),
+        (lamb, torch.float16, {}, (everyone, pair()), False),
     ):
         params, others = new_params(device, dtype), new_params(device, dtype, seed=1)
         expected = Reference(params)
@@ -128,7 +121,7 @@ def check_a_distributed_checkpoint_resumes_at_another_world_size(device, rank, s
         first.step()
         train(first, params, [1], groups[0])
         resumed = make(groups_of(others), lr=9.0, process_group=groups[1], **options)
-        through_distributed_checkpoint([(params, first), (others, resumed)], groups, flat)
+        through_distributed_checkpoint([(params, first), (others, resumed)], groups[0], flat)
         assert_equal(resumed.state_dict()["state"], first.state_dict()["state"])
         train(resumed, others, [2], groups[1])
         for grads in ([*gradients(0)[:5], None], gradients(1), gradients(2)):

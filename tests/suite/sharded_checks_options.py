@@ -155,7 +155,7 @@ def warmed_up(step, device):
 def check_lamb_clips_each_rank_s_gradients_before_the_average(device, rank, size):
     # The first rank's gradients are below the limit if there are others.
     weights = [2.0 ** (user - size) for user in range(size)]
-    limit = 0.75 * weights[-1] * norm_of(gradients(0, size - 1, size)).item()
+    limit = 0.5**0.5 * weights[-1] * norm_of(gradients(0, size - 1, size)).item()
     params = new_params(device)
     expected = Reference(params)
     optimizer = lamb(groups_of(params), clip_after_ar=False, max_grad_norm=limit)

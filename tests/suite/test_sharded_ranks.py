@@ -1,4 +1,8 @@
+import importlib
+
 import pytest
+
+from apex._compat import torch_is_before
 
 from . import (
     sharded_checks_checkpoints,
@@ -17,8 +21,8 @@ JOBS = [("gloo", "cpu", 4), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gp
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize(("backend", "where", "size"), JOBS)
 def test_every_check_passes_on_every_rank(backend, where, size, tmp_path):
-    import torch.distributed.checkpoint  # noqa: F401  (once, for all forked ranks)
-
+    if not torch_is_before(2, 4):  # once, for all forked ranks
+        importlib.import_module("torch.distributed.checkpoint.state_dict")
     checks = checks_of(
         sharded_checks_steps,
         sharded_checks_gradients,
