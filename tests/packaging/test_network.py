@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apex_channel.net.certificates import VARIABLES
 from apex_channel.net.mirror import Mirror, redact
-from apex_channel.net.network import PUBLIC_URL, Network
+from apex_channel.net.network import PUBLIC_URL, VARIABLES, Network
 from apex_channel.net.solver import Solver
 from apex_channel.net.tools import BUILDERS
 from apex_channel.util.errors import InputError

@@ -26,6 +26,8 @@ from apex_channel.util.layout import CHANNEL_NAME
 
 PAGE = "index.html"
 PAIR, ROCM_PAIR = "apex-pytorch", "apex-rocm-pytorch"
+URL = "<url>"  # Stands for the channel's in a command.
+CONDA, PIXI = f"conda install -c {URL}", f"pixi workspace channel add {URL} && pixi add"
 MARK = '<meta name="generator" content="apex-channel">'
 
 
@@ -77,16 +79,16 @@ def render(catalog: Catalog, index: Records, urls: Sequence[str], wheels: Wheels
 def _install(
     entries: Sequence[Entry], index: Records, wheels: Wheels, urls: Sequence[str]
 ) -> list[Html]:
-    lines = _lines_of_apex(entries, index, wheels, urls[0]) or _lines_of_any(entries, urls[0])
-    parts = [part for who, line in lines for part in (tag("p", who), line)]
+    lines = _lines_of_apex(entries, index, wheels) or _lines_of_any(entries)
+    parts = [part for who, line in lines for part in (tag("p", who), _command(line, urls[0]))]
     for url in urls[1:]:
         parts.append(tag("p", "If the bucket is private, the channel is ", tag("code", url), "."))
     return parts
 
 
 def _lines_of_apex(
-    entries: Sequence[Entry], index: Records, wheels: Wheels, url: str
-) -> list[tuple[str, Html]]:
+    entries: Sequence[Entry], index: Records, wheels: Wheels
+) -> list[tuple[str, str]]:
     """For each kind of user whom the channel can serve, who that is and their one line."""
     names = [name_parts(top(entry))[0] for entry in entries]
     pairs = [entry for entry, name in zip(entries, names, strict=True) if name == PAIR]
@@ -96,48 +98,39 @@ def _lines_of_apex(
     lines = []
     if pairs:
         who = "You have PyTorch in a conda environment. It stays as it is, whatever installed it."
-        lines.append((who, _command("conda install -c ", url, " apex")))
+        lines.append((who, f"{CONDA} apex"))
         who = "You want a new environment, with a PyTorch that apex was tested beside."
-        rest = f" -c {UPSTREAM_CHANNEL} {PAIR}"
-        lines.append((who, _command("conda create -n apex -c ", url, rest)))
+        lines.append((who, f"conda create -n apex -c {URL} -c {UPSTREAM_CHANNEL} {PAIR}"))
     if ROCM_PAIR in names:
         who = "You have an AMD GPU, and a PyTorch for ROCm in a conda environment."
-        lines.append((who, _command("conda install -c ", url, " apex-rocm")))
+        lines.append((who, f"{CONDA} apex-rocm"))
     if file := next((files[toolkit] for toolkit in toolkits if toolkit in files), None):
-        lines.append(("You have PyTorch from pip, and no conda.", _pip_line(file, url)))
+        lines.append(("You have PyTorch from pip, and no conda.", _pip_line(file)))
     if "cpu" in toolkits:
-        who = "You want no GPU code."
-        lines.append((who, _command("conda install -c ", url, ' "apex=*=cpu*"')))
+        lines.append(("You want no GPU code.", f'{CONDA} "apex=*=cpu*"'))
     if pairs:
-        lines.append(("You have PyTorch in a pixi workspace.", _pixi_line("apex", url)))
+        lines.append(("You have PyTorch in a pixi workspace.", f"{PIXI} apex"))
     return lines
 
 
-def _lines_of_any(entries: Sequence[Entry], url: str) -> list[tuple[str, Html]]:
+def _lines_of_any(entries: Sequence[Entry]) -> list[tuple[str, str]]:
     """For a package that is built for each PyTorch, as an extension is."""
     name = shlex.quote(name_parts(top(entries[0]))[0])
     who = "The solver picks the build that fits your PyTorch and your driver. With conda:"
-    conda = _command("conda install -c ", url, f" -c {UPSTREAM_CHANNEL} {name}")
-    return [(who, conda), ("With pixi:", _pixi_line(name, url))]
+    return [(who, f"{CONDA} -c {UPSTREAM_CHANNEL} {name}"), ("With pixi:", f"{PIXI} {name}")]
 
 
-def _pixi_line(name: str, url: str) -> Html:
-    return _command("pixi workspace channel add ", url, f" && pixi add {name}")
-
-
-def _pip_line(file: str, url: str) -> Html:
-    rest = f'/{folder_of(file)} "apex=={version_of(file)}"'
-    return _command("pip install --no-deps --index-url ", url, rest)
+def _pip_line(file: str) -> str:
+    if not toolkit_of(file):
+        return f"pip install --no-deps --no-cache-dir {URL}/{file}"
+    return f'pip install --no-deps --index-url {URL}/{folder_of(file)} "apex=={version_of(file)}"'
 
 
 def _pip(wheels: Wheels, url: str) -> list[Html]:
     parts = []
     for file, wheel in current_wheels(wheels).items():
-        if toolkit := toolkit_of(file):
-            parts += [tag("h3", toolkit), _pip_line(file, url), tag("p", _wheel_tests(wheel))]
-        else:
-            parts.append(tag("h3", "From source"))
-            parts.append(_command("pip install --no-deps --no-cache-dir ", url, f"/{file}"))
+        parts += [tag("h3", toolkit_of(file) or "From source"), _command(_pip_line(file), url)]
+        parts += [tag("p", _wheel_tests(wheel))] if toolkit_of(file) else []
     advice = "Install PyTorch first. Keep each line whole: the apex on PyPI is unrelated."
     return [tag("h2", "With pip"), tag("p", advice), *parts] if parts else []
 
@@ -152,7 +145,8 @@ def _wheel_tests(wheel: Wheel) -> str:
     return " ".join(sentences)
 
 
-def _command(before: str, url: str, after: str) -> Html:
+def _command(text: str, url: str) -> Html:
+    before, _, after = text.partition(URL)
     line = tag("code", before, tag("span", shlex.quote(url), class_="url"), after)
     return tag("div", line, tag("button", "Copy", type="button", hidden=""), class_="command")
 
@@ -182,16 +176,15 @@ def _status(entry: Entry) -> tuple[str, str]:
         return "tested", f"tested on {', '.join(gpus)}"
     if not trials:
         return "unknown", "no record of tests"
-    return ("tested", "tested") if _is_cpu(entry["id"]) else ("partly", "not run on a GPU")
+    return (
+        ("tested", "tested") if entry["id"].startswith("cpu-") else ("partly", "not run on a GPU")
+    )
 
 
 def _variant(entry: Entry, url: str) -> Html:
     name, version, build = name_parts(top(entry))
     spec = shlex.quote(f"{name}=={version}={build}")
-    parts = [
-        tag("h3", entry["id"]),
-        _command("conda install -c ", url, f" -c {UPSTREAM_CHANNEL} {spec}"),
-    ]
+    parts = [tag("h3", entry["id"]), _command(f"{CONDA} -c {UPSTREAM_CHANNEL} {spec}", url)]
     rows = [
         [
             trial["by"],
@@ -247,12 +240,8 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name]) or "-"
 
 
-def _is_cpu(variant: str) -> bool:
-    return variant.startswith("cpu-")
-
-
 def _order(variant: str) -> tuple[object, ...]:
-    return "-pytorch" not in variant, not _is_cpu(variant), _version(variant), variant
+    return "-pytorch" not in variant, not variant.startswith("cpu-"), _version(variant), variant
 
 
 def _version(text: str) -> Version:

@@ -54,10 +54,10 @@ def recorded(folder: Path) -> Wheels:
     return {file: wheel for file, wheel in wheels.items() if release_of(file) in releases}
 
 
-def checked(file: str, wheel: Wheel, folder: Path) -> Wheel:
+def offer_wheel(folder: Path, file: str, wheel: Wheel) -> WheelOffer:
     """Completes a record from its file, which must have the bytes that were tested."""
     path = path_of(file, folder)
-    if not path.is_file() or sha256(path) != wheel["sha256"]:
+    if not _is_intact(path, wheel):
         raise PublishError(
             f"{display(path)} is not the file that was tested: it is missing, truncated or "
             f"altered. Copy it again, or remove {record_path(path).name} and run wheels."
@@ -65,29 +65,21 @@ def checked(file: str, wheel: Wheel, folder: Path) -> Wheel:
     metadata = message_from_bytes(_metadata(path, version_of(file)))
     if (metadata["Name"], metadata["Version"]) != ("apex", version_of(file)):
         raise PublishError(f"{display(path)} is not the package that its name says. Run wheels.")
-    complete = wheel.copy()
-    complete["requires_python"] = metadata["Requires-Python"] or ""
-    return complete
-
-
-def offer_wheel(folder: Path, file: str, wheel: Wheel) -> WheelOffer:
-    """Raises unless it has the bytes that were tested."""
+    complete: Wheel = {**wheel, "requires_python": metadata["Requires-Python"] or ""}
     return WheelOffer(
-        file,
-        checked(file, wheel, folder),
-        display(folder),
-        lambda file, path: bool(shutil.copyfile(path_of(file, folder), path)),
+        file, complete, display(folder), lambda _, to: bool(shutil.copyfile(path, to))
     )
 
 
 def passed(folder: Path) -> Wheels:
     """Passes over a file that has changed since its test."""
-    paths = {file: (path_of(file, folder), wheel) for file, wheel in recorded(folder).items()}
-    return {
-        file: checked(file, wheel, folder)
-        for file, (path, wheel) in paths.items()
-        if path.is_file() and sha256(path) == wheel["sha256"]
-    }
+    wheels = recorded(folder)
+    intact = (file for file in wheels if _is_intact(path_of(file, folder), wheels[file]))
+    return {file: offer_wheel(folder, file, wheels[file]).wheel for file in intact}
+
+
+def _is_intact(path: Path, wheel: Wheel) -> bool:
+    return path.is_file() and sha256(path) == wheel["sha256"]
 
 
 def _metadata(path: Path, version: str) -> bytes:

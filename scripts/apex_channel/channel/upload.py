@@ -82,9 +82,8 @@ def promotable(
     if version and version not in known:
         raise InputError(f"{source.name} has no version {version}. There are: {', '.join(known)}")
     live = [entry for entry, one in zip(live, versions, strict=True) if version in (None, one)]
-    wheels = current_wheels(
-        {f: one for f, one in wheels.items() if version in (None, release_of(f))}
-    )
+    wheels = {file: one for file, one in wheels.items() if version in (None, release_of(file))}
+    wheels = current_wheels(wheels)
     ids = matching([*(entry["id"] for entry in live), *map(id_of, wheels)], patterns)
     chosen = [entry for entry in latest(live, index) if entry["id"] in ids]
     for entry in chosen:
@@ -98,11 +97,9 @@ def promotable(
         if not entry["trials"]:
             note(f"{entry['id']}: {source.name} has no record of its tests")
     times = catalog.timestamps
-    return [Offer(entry, source.name, source.fetch, timestamps=times) for entry in chosen], [
-        WheelOffer(file, wheel, source.name, source.fetch)
-        for file, wheel in wheels.items()
-        if id_of(file) in ids
-    ]
+    offers = [Offer(entry, source.name, source.fetch, timestamps=times) for entry in chosen]
+    files = (file for file in wheels if id_of(file) in ids)
+    return offers, [WheelOffer(file, wheels[file], source.name, source.fetch) for file in files]
 
 
 def upload(
@@ -131,10 +128,8 @@ def upload(
                 note(f"would send {file}")
         known = channel.records()
         # An upload that broke off has left packages that no index lists.
-        needed = {*missing, *(packages.keys() - known.keys())}
-        staged = stage(
-            {f: sha for f, sha in hashes.items() if f in needed}, offers, wheels, scratch
-        )
+        needed = {f: hashes[f] for f in (*missing, *(packages.keys() - known.keys()))}
+        staged = stage(needed, offers, wheels, scratch)
         records = {f: staged[f].record if f in staged else known[f] for f in packages}
         timestamps = _foresee(records, offers, channel, note, force) if entries else {}
         if hashes and not dry_run:

@@ -13,7 +13,7 @@ SDIST = "sdist"  # Its id, for --only.
 REPLACED = "an earlier build was published again"  # As the reason for a yank.
 # A wheel needs a local version: no file on PyPI has one, so asking for it rules out their apex.
 WHEEL_FILE = re.compile(
-    rf"{WHEELS}/([a-z][a-z0-9]*)/apex-([\w.]+\+[\w.]+)(-[\w.]+){{3,4}}\.whl", re.A
+    rf"{WHEELS}/([a-z][a-z0-9]*)/apex-([\w.]+\+[\w.]+)(-\d[\w.]*)?(-[\w.]+){{3}}\.whl", re.A
 )
 SDIST_FILE = re.compile(rf"{WHEELS}/()apex-([\w.]+)\.tar\.gz", re.A)
 

@@ -4,7 +4,6 @@ import argparse
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from apex_channel.channel import outputs, passed_wheels
 from apex_channel.channel.attach import attach
@@ -40,14 +39,16 @@ def add_command(commands: Commands) -> None:
     _add_sending(parser)
     parser.set_defaults(command=_upload)
 
-    parser = commands.add_parser("promote", help="copy tested variants to another channel")
+    parser = commands.add_parser(
+        "promote", help="copy tested variants and wheels to another channel"
+    )
     parser.add_argument(
         "--from",
         dest="source",
         type=target,
         required=True,
         metavar="TARGET",
-        help="the channel to copy from, which may also be an http(s) URL",
+        help="the channel to copy from: any kind that --to takes, or an http(s) URL",
     )
     parser.add_argument("--version", help="the version to copy (default: each variant's latest)")
     _add_sending(parser)
@@ -56,24 +57,31 @@ def add_command(commands: Commands) -> None:
     parser = commands.add_parser("attach", help="attach the tested wheels to a GitHub release")
     parser.add_argument("--tag", required=True, help="the release's tag, which must be pushed")
     parser.add_argument(
-        "--output", type=folder, default=DEFAULT_OUTPUT, metavar="FOLDER", help="as for upload"
+        "--output",
+        type=folder,
+        default=DEFAULT_OUTPUT,
+        metavar="FOLDER",
+        help="the output folder that holds the tested wheels (default: %(default)s)",
     )
     _add_dry_run(parser)
     parser.set_defaults(command=_attach)
 
     parser = commands.add_parser("yank", help="take packages out of the index, keeping their files")
     parser.add_argument(
-        "packages", nargs="+", metavar="PACKAGE", help="name-version-build, or a glob"
+        "packages",
+        nargs="+",
+        metavar="PACKAGE",
+        help="a package's name-version-build, a package's or a wheel's file name, or a glob",
     )
     parser.add_argument(
         "--channel",
         type=target,
         default=DEFAULT_CHANNEL,
         metavar="TARGET",
-        help="a folder, or a URL with s3:// or anaconda:// (default: %(default)s)",
+        help="the channel: a folder, or a URL with s3:// or anaconda:// (default: %(default)s)",
     )
-    parser.add_argument("--reason", default="", metavar="TEXT", help="shown on the channel's page")
-    parser.add_argument("--undo", action="store_true", help="put them back")
+    parser.add_argument("--reason", default="", metavar="TEXT", help="why, for the channel's page")
+    parser.add_argument("--undo", action="store_true", help="put yanked packages back in the index")
     _add_force(parser)
     _add_dry_run(parser)
     parser.set_defaults(command=_yank)
@@ -92,7 +100,10 @@ def add_command(commands: Commands) -> None:
         help="the address to listen on; 0.0.0.0 lets in anyone (default: %(default)s)",
     )
     parser.add_argument(
-        "--port", type=_port, default=8000, help="0 takes a free one (default: 8000)"
+        "--port",
+        type=_port,
+        default=8000,
+        help="the port to listen on; 0 takes a free one (default: %(default)s)",
     )
     parser.set_defaults(command=_serve)
 
@@ -120,7 +131,7 @@ def add_publishing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--visibility",
         choices=VISIBILITIES,
-        help="of the packages on an Anaconda server (default: the server's, for that owner)",
+        help="who may see new packages on an Anaconda server (default: the owner's setting)",
     )
     _add_force(parser)
 
@@ -141,13 +152,19 @@ def _add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_sending(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--to", type=target, required=True, metavar="TARGET", help=KINDS)
+    parser.add_argument(
+        "--to",
+        type=target,
+        required=True,
+        metavar="TARGET",
+        help=f"the channel to publish to: {KINDS}",
+    )
     parser.add_argument(
         "--only",
         action="append",
         default=[],
         metavar="GLOB",
-        help="only the variants whose id or toolkit matches; may be repeated",
+        help="only the variants and wheels whose id or toolkit matches; may be repeated",
     )
     add_publishing(parser)
     _add_dry_run(parser)
@@ -164,32 +181,22 @@ def _port(text: str) -> int:
 
 
 def _upload(options: argparse.Namespace) -> int:
-    roots: list[Path] = options.output or [folder(DEFAULT_OUTPUT)]
     found, wheels = [], []
-    for output in map(Output, dict.fromkeys(roots)):
-        if not output.root.is_dir():
-            raise InputError(
-                f"there is no {display(output.root)}. Check --output, or run build-all."
-            )
-        require_apart(options.to, output)
-        entries, records = (
-            outputs.tested_entries(output),
-            passed_wheels.recorded(output.root / WHEELS),
-        )
+    for root in dict.fromkeys(options.output or [folder(DEFAULT_OUTPUT)]):
+        if not root.is_dir():
+            raise InputError(f"there is no {display(root)}. Check --output, or run build-all.")
+        require_apart(options.to, output := Output(root))
+        entries, records = outputs.tested_entries(output), passed_wheels.recorded(root / WHEELS)
         if not entries and not records:
-            _say(f"{display(output.root)} holds no tested variant")
+            _say(f"{display(root)} holds no tested variant")
         found += [(output, entry) for entry in entries]
-        wheels += [(output.root / WHEELS, file, wheel) for file, wheel in records.items()]
+        wheels += [(root / WHEELS, file, wheel) for file, wheel in records.items()]
     if not found and not wheels:
         raise InputError("there is nothing to upload. Run build-all, or check --output.")
-    ids = matching(
-        [*(entry["id"] for _, entry in found), *(id_of(file) for _, file, _ in wheels)],
-        options.only,
-    )
+    known = [entry["id"] for _, entry in found] + [id_of(file) for _, file, _ in wheels]
+    ids = matching(known, options.only)
     offers = [outputs.offer(output, entry) for output, entry in found if entry["id"] in ids]
-    wheel_offers = [
-        offer_wheel(place, file, one) for place, file, one in wheels if id_of(file) in ids
-    ]
+    wheel_offers = [offer_wheel(at, file, one) for at, file, one in wheels if id_of(file) in ids]
     return _send(offers, wheel_offers, _open(options), options)
 
 

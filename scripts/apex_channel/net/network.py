@@ -4,8 +4,10 @@ conda, pixi and the environment each have a place for these, and each program lo
 some of them. They are read here once, so that solving, installing and building all agree.
 """
 
+import hashlib
 import json
 import os
+import re
 import tempfile
 import urllib.request
 from collections.abc import Sequence
@@ -18,18 +20,26 @@ from urllib.parse import urlsplit
 import rattler
 from rattler.exceptions import ConfigError
 
-from apex_channel.net.certificates import VARIABLES, trusted_bundle
-from apex_channel.net.conda_config import CondaConfig, read_conda_config
+from apex_channel.net.conda_config import CondaConfig, Setting, read_conda_config
 from apex_channel.net.mirror import Mirror, redact
 from apex_channel.util.errors import InputError
-
-__all__ = ["UPSTREAM_CHANNEL", "Access", "Network", "redact", "s3_options", "stored_logins"]
+from apex_channel.util.files import replacing
+from apex_channel.util.layout import tools_folder
 
 UPSTREAM_CHANNEL = "conda-forge"
 PUBLIC_URL = rattler.Channel(UPSTREAM_CHANNEL).base_url.rstrip("/")
 # The words that ssl_verify takes in place of a path.
 VERIFY = ("true", "yes", "on", "y", "1", "truststore", "<system>")
 DO_NOT_VERIFY = ("false", "no", "off", "n", "0", "<false>")
+VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+# Those of Debian, Fedora, SUSE and Arch. rattler finds them by itself, and conda does not.
+SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class Network:
         words = [setting.value.lower() for setting in conda.ssl_verify]
         self.verifies = not pixi.tls_no_verify and not set(words) & set(DO_NOT_VERIFY)
         paths = [s for s in conda.ssl_verify if s.value.lower() not in VERIFY + DO_NOT_VERIFY]
-        self.certificates = trusted_bundle(paths)
+        self.certificates = _trusted_bundle(paths)
 
     @property
     def channel(self) -> str:
@@ -202,3 +212,37 @@ def _proxies(pixi: rattler.Config, conda: CondaConfig, upstream: Mirror) -> dict
 
 def _variable(name: str) -> str | None:
     return os.environ.get(f"{name}_proxy") or os.environ.get(f"{name.upper()}_PROXY")
+
+
+def _trusted_bundle(configured: Sequence[Setting]) -> Path | None:
+    """All that the variables and `configured` name; else the system's bundle, if it has one."""
+    settings = [Setting(os.environ[name], name) for name in VARIABLES if os.environ.get(name)]
+    named = {Path(s.value).expanduser().resolve(): s.place for s in [*settings, *configured]}
+    if not named:
+        return next((Path(path) for path in SYSTEM_BUNDLES if os.path.isfile(path)), None)
+    data = b"\n".join(_certificates(path, place) for path, place in named.items())
+    if len(named) == 1 and (only := next(iter(named))).is_file():
+        return only
+    bundle = tools_folder() / f"certificates-{hashlib.sha256(data).hexdigest()[:16]}.pem"
+    if not bundle.exists():
+        with replacing(bundle) as file:
+            file.write(data)
+    return bundle
+
+
+def _certificates(path: Path, place: str) -> bytes:
+    try:
+        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+        contents = [file.read_bytes() for file in files]
+    except OSError as error:
+        raise InputError(
+            f"{place}: {path} cannot be read: {error.strerror}. Correct the path, or unset it."
+        ) from error
+    # Only the certificates are taken, since such a file may also hold a private key.
+    found = [block for content in contents for block in CERTIFICATE.findall(content)]
+    if not found:
+        raise InputError(
+            f"{place}: {path} holds no certificate in PEM form. Convert it with "
+            '"openssl x509 -inform der", or name another file.'
+        )
+    return b"\n".join(found) + b"\n"

@@ -16,8 +16,7 @@ def open_channel(target: Target) -> Channel:
 
         return Bucket(target)
     from apex_channel.channel.backends.anaconda import Anaconda
-    from apex_channel.channel.backends.hosted import Artifactory, Prefix, Quetz
-    from apex_channel.channel.backends.web import Web
+    from apex_channel.channel.backends.hosted import Artifactory, Prefix, Quetz, Web
 
     kinds: dict[str, Callable[[Target], Channel]]
     kinds = {"anaconda": Anaconda, "prefix": Prefix, "quetz": Quetz, "artifactory": Artifactory}
