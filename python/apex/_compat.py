@@ -24,6 +24,17 @@ def outside_old_graphs(function: F) -> F:
 
 
 is_compiling = torch._utils.is_compiling if torch_is_before(2, 3) else torch.compiler.is_compiling
+is_in_dynamo = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+
+
+def is_functionalized() -> bool:
+    """The oldest releases show only the innermost transform."""
+    functorch = torch._C._functorch
+    levels = getattr(
+        functorch, "get_interpreter_stack", lambda: [functorch.peek_interpreter_stack()]
+    )
+    return any(at and at.key() == functorch.TransformType.Functionalize for at in levels() or ())
+
 
 HAS_DTENSOR = not torch_is_before(2, 5)
 

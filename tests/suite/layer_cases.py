@@ -56,14 +56,14 @@ def assert_matches(actual, expected):
 
 
 def with_parameters(module):
-    """Return the module as a function of its input and parameters."""
+    """Return `forward` with the parameters as arguments. An old CommDebugMode fails in hooks."""
     names = [name for name, _ in module.named_parameters()]
     for name in names:
         delattr(module, name)
 
     def call(x, *parameters):
         vars(module).update(zip(names, parameters))
-        return module(x)
+        return module.forward(x)
 
     return call
 
@@ -94,7 +94,7 @@ def unfused_softmax(x, mask):
         return scores.masked_fill(hidden, -math.inf)
 
     settings = AttnMaskType.causal, False, hide, True, 0.7
-    return fused_softmax.FusedScaleMaskSoftmax(False, False, *settings)(x, mask)
+    return fused_softmax.FusedScaleMaskSoftmax(False, False, *settings).forward(x, mask)
 
 
 def turned(x, angles, positions=None):
@@ -251,14 +251,14 @@ CASES = {
         with_parameters(GroupNorm(2, 4, act="silu")),
         *(group_norm, [(3, 4, 2, 3), (4,), (4,)], (), (0,)),
     ),
-    "joint": Case(TransducerJoint(relu=True), padded_joint, JOINT, (FRAMES, STEPS), (0, 2)),
+    "joint": Case(TransducerJoint(relu=True).forward, padded_joint, JOINT, (FRAMES, STEPS), (0, 2)),
     "joint_packed": Case(
-        lambda *tensors: TransducerJoint(True, True)(*tensors, 11),
+        lambda *tensors: TransducerJoint(True, True).forward(*tensors, 11),
         lambda f, g, *_: torch.cat([part.flatten(0, 1) for part in joint_parts(f, g)]),
         *(JOINT, (FRAMES, STEPS, (FRAMES * STEPS).cumsum(0)), (2,)),
     ),
     "transducer_loss": Case(
-        lambda *tensors: TransducerLoss()(*tensors, 0),
+        lambda *tensors: TransducerLoss().forward(*tensors, 0),
         *(transducer_loss, [(3, 3, 3, 4)], (LABELS, FRAMES, STEPS - 1), (0,)),
     ),
 }

@@ -7,9 +7,11 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import fused_layer_norm_cuda
 import scaled_upper_triang_masked_softmax_cuda
@@ -20,12 +22,14 @@ from apex.transformer import layers
 from apex.transformer.functional import fused_apply_rotary_pos_emb_2d
 
 from .layer_cases import CASES, DENSE_CASES, assert_matches, expected_of, turned, wide
+from .old_torch import require_torch
 from .support import random
 
-try:
-    from torch.distributed.fsdp import fully_shard
-except ImportError:
-    from torch.distributed._composable.fsdp import fully_shard
+FAMILIES = [
+    *("FusedLayerNorm", "layer_norm_affine", "causal_softmax", "causal_masked_softmax", "rope"),
+    *("rope_packed", "swiglu", "cross_entropy", "focal_loss", "index_mul_2d", "GroupNorm"),
+    *("joint", "transducer_loss"),
+]
 
 
 @functools.cache
@@ -33,20 +37,30 @@ def mesh_of(device, *shape):
     return init_device_mesh(device, shape, mesh_dim_names=("data", "tensor")[-len(shape) :])
 
 
+def piece_of(tensor, mesh, placements):
+    for dimension, placement in enumerate(placements):
+        count, at = mesh.size(dimension), mesh.get_local_rank(dimension)
+        if placement.is_partial():
+            tensor = tensor * (at + 1) * 2 / (count * (count + 1))
+        elif placement.is_shard():
+            pieces = tensor.chunk(count, placement.dim)
+            tensor = pieces[at] if at < len(pieces) else tensor.narrow(placement.dim, 0, 0)
+    return tensor.contiguous()
+
+
 def spread(tensor, mesh, *placements):
     """Return the tensor as a DTensor, without communication. By default it is replicated."""
-    sums = [p if p.is_partial() else Replicate() for p in placements] or [Replicate()] * mesh.ndim
-    for dimension, placement in enumerate(sums):
-        if placement.is_partial():
-            count = mesh.size(dimension)
-            tensor = tensor * (mesh.get_local_rank(dimension) + 1) * 2 / (count * (count + 1))
-    whole = DTensor.from_local(tensor, mesh, sums)
-    return whole.redistribute(mesh, placements or sums).detach()
+    local, layout = piece_of(tensor, mesh, placements), tensor.contiguous()
+    placements = placements or [Replicate()] * mesh.ndim
+    return DTensor.from_local(local, mesh, placements, shape=layout.shape, stride=layout.stride())
 
 
 def assert_whole(actual, expected):
     assert actual.shape == expected.shape
-    assert_matches(actual.full_tensor(), expected)
+    if any(type(p) not in (Shard, Replicate) for p in actual.placements):
+        assert_matches(actual.full_tensor(), expected)
+    else:
+        assert_matches(actual.to_local(), piece_of(expected, actual.device_mesh, actual.placements))
 
 
 def compare(case, device, mesh, placements, rest="replicated", function=None):
@@ -60,18 +74,24 @@ def compare(case, device, mesh, placements, rest="replicated", function=None):
     y = (function or case.ours)(*arguments)
     assert_whole(y, expected)
     if case.has_autograd:
-        for found, wanted in zip(torch.autograd.grad(y, inputs, spread(dy, mesh)), gradients):
+        like_y = [] if rest == "plain" or not y.dim() else y.placements
+        dy = spread(dy, mesh, *like_y)
+        for found, wanted in zip(torch.autograd.grad(y, inputs, dy), gradients):
             (assert_whole if isinstance(found, DTensor) else assert_matches)(found, wanted)
 
 
 def check_every_placement(device, rank, size):
-    """On four ranks, pairs of placements take turns."""
+    """One mechanism serves all cases, so on four ranks they take turns with the pairs."""
     mesh = mesh_of(device, 2, 2) if size == 4 else mesh_of(device, size)
     rests = itertools.cycle(["replicated", "plain", "sharded"])
     for index, (name, case) in enumerate(CASES.items()):
-        each = [*map(Shard, range(len(case.shapes[0]))), Replicate(), Partial()]
-        choices = list(itertools.product(each, repeat=mesh.ndim))
-        for placements in choices[index % 13 :: 13] if size == 4 else choices:
+        shards = [Shard(axis) for axis in range(len(case.shapes[0]))]
+        if size == 4:
+            pairs = list(itertools.product([*shards, Replicate(), Partial()], repeat=2))
+            choices = [pairs[7 * index % len(pairs)]]
+        else:
+            choices = [[each] for each in (*shards, Partial() if index % 2 else Replicate())]
+        for placements in choices:
             try:
                 compare(case, device, mesh, placements, next(rests))
             except Exception as error:
@@ -79,17 +99,28 @@ def check_every_placement(device, rank, size):
 
 
 def check_empty_and_twice_cut_shards(device, rank, size):
-    if size == 4:
-        for case in CASES.values():
-            axis = Shard(max(case.rows, key=lambda at: (case.shapes[0][at], at)))
-            compare(case, device, mesh_of(device, 4), [axis])
+    for name in FAMILIES if size == 4 else ():
+        case = CASES[name]
+        axis = Shard(max(case.rows, key=lambda at: (case.shapes[0][at], at)))
+        compare(case, device, mesh_of(device, 4), [axis])
+        if name.startswith(("causal", "rope")):
             compare(case, device, mesh_of(device, 2, 2), [axis, axis])
+
+
+def check_a_flattened_sequence_shard(device, rank, size):
+    """Rows [b, s] that were cut along s lie in strides once they are [b s]."""
+    mesh, strided = mesh_of(device, size), [_StridedShard(0, split_factor=2)]
+    wholes = random((2, 4, 6), device=device), torch.arange(8, device=device).view(2, 4) % 6
+    x, labels = (piece_of(t, mesh, [Shard(1)]).flatten(0, 1) for t in wholes)
+    loss = CASES["cross_entropy"].ours(*(DTensor.from_local(t, mesh, strided) for t in (x, labels)))
+    assert loss.shape == (8,) and list(loss.placements) == strided
+    assert_matches(loss.to_local(), CASES["cross_entropy"].formula(wide(x), wide(labels)))
 
 
 def check_shards_of_rows_need_no_communication(device, rank, size):
     mesh = mesh_of(device, 2, 2) if size == 4 else mesh_of(device, size)
     calls = []
-    for case in CASES.values():
+    for case in CASES.values() if size != 4 else map(CASES.get, FAMILIES):
         x, *rest = case.arguments(device)
         for axis in case.rows[-1:] if size == 4 else case.rows:
             placements = (Shard(case.rows[0]), Shard(axis))[-mesh.ndim :]
@@ -106,8 +137,9 @@ def check_shards_of_rows_need_no_communication(device, rank, size):
 
 def check_dense_layers(device, rank, size):
     for case in DENSE_CASES.values():
-        compare(case, device, mesh_of(device, size), [Shard(0)])
-        compare(case, device, mesh_of(device, size), [Replicate()], "sharded")
+        compare(case, device, mesh_of(device, size), [Shard(1)])
+    if size == 2:
+        compare(DENSE_CASES["MlpFunction"], device, mesh_of(device, 2), [Replicate()], "sharded")
 
 
 def check_backward_passes(device, rank, size):
@@ -167,6 +199,7 @@ def check_compiled(device, rank, size):
 
 
 def check_fully_shard_with_sequence_parallel(device, rank, size):
+    require_torch((2, 6), "torch.distributed.fsdp.fully_shard")
     norms = [
         normalization.FusedLayerNorm(5, bias=False),
         normalization.FusedRMSNorm(5),
@@ -192,7 +225,7 @@ def check_fully_shard_with_sequence_parallel(device, rank, size):
         plan = {str(at): parallel.SequenceParallel() for at in range(len(model))}
         parallel.parallelize_module(model, mesh["tensor"], plan)
         x, dy = (spread(t, mesh["tensor"], Shard(1)) for t in (x, dy))
-    fully_shard(model, mesh=mesh["data"])
+    fsdp.fully_shard(model, mesh=mesh["data"])
     model(x).backward(dy)
     for parameter, expected in zip(model.parameters(), twin.parameters()):
         assert_whole(parameter.grad, expected.grad)

@@ -1,18 +1,23 @@
 """The layers under torch.func, forward-mode differentiation and torch.export."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from apex._ops import ops
 from apex.normalization import fused_layer_norm as norms
 
 from .layer_cases import ALL_CASES, CASES, assert_matches, expected_of, wide
 from .old_torch import require_torch
 from .support import random
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script", "error:.*performance drop")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
+# PyTorch warns so when it falls back on a call for each sample.
+without_fallback = pytest.mark.filterwarnings("error:.*performance drop")
 each_case = pytest.mark.parametrize("name", ALL_CASES)
 with_formula = pytest.mark.parametrize("name", [n for n in ALL_CASES if n != "transducer_loss"])
 
@@ -40,6 +45,7 @@ def gradient_of(function, inputs):
     return func.grad(lambda *given: function(*given).sin().sum(), tuple(range(len(inputs))))
 
 
+@without_fallback
 @each_case
 def test_grad_and_per_sample_gradients(device, name):
     def transform(function, inputs, draw):
@@ -50,6 +56,7 @@ def test_grad_and_per_sample_gradients(device, name):
     compare(name, device, transform)
 
 
+@without_fallback
 @each_case
 def test_vmap_of_each_argument_and_autograd_through_it(device, name):
     def transform(function, inputs, draw):
@@ -93,6 +100,25 @@ def test_jacobians_and_second_derivatives(device, name):
         return *results, func.jacrev(on_plane)(x), torch.autograd.grad(slope.square().sum(), x)
 
     compare(name, device, transform)
+
+
+@pytest.mark.filterwarnings("ignore:.*performance drop")
+@pytest.mark.parametrize("name", ["layer_norm_affine", "GroupNorm", "softmax", "cross_entropy"])
+def test_a_batch_of_gradients_for_one_forward_pass(device, name):
+    case = CASES[name]
+    if name == "GroupNorm":  # The module takes its operator only on a GPU.
+        case = case._replace(ours=lambda x, *rest: ops.group_norm(x, 2, *rest, 1e-5, True))
+    arguments, results = case.arguments(device), []
+    dy = random((2, *case.ours(*arguments).shape), device=device)
+    for function, given in (
+        (case.ours, [*arguments, dy]),
+        (case.formula, map(wide, [*arguments, dy])),
+    ):
+        *given, batch = given
+        inputs = [each.requires_grad_() for each in given[: len(case.shapes)]]
+        pull = partial(torch.autograd.grad, function(*given), inputs, retain_graph=True)
+        results.append((pull(batch, is_grads_batched=True), func.vmap(pull)(batch)))
+    assert_matches(*results)
 
 
 def test_vmap_of_labels_and_masks(device):

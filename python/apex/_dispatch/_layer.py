@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-from apex._compat import HAS_DTENSOR, are_transforms_active
+from apex._compat import HAS_DTENSOR, are_transforms_active, is_in_dynamo
 from apex._dispatch._axes import Axes
 from apex._dispatch._nested import on_values
 from apex._dispatch._transforms import transformed
@@ -22,7 +22,8 @@ def is_ordinary(x: Any) -> bool:
     """A quick test of a layer's first argument: if true, `Layer.run` serves."""
     return (
         (type(x) is Tensor or type(x) is Parameter)
-        and not x.is_nested
+        # Dynamo takes only the jagged kind, a subclass, and may not read this in a backward.
+        and (is_in_dynamo() or not x.is_nested)
         and not are_transforms_active()
         and forward_ad._current_level < 0
     )
@@ -34,7 +35,9 @@ def is_dtensor(x: Any) -> bool:
 
 
 def is_wrapped(x: Any) -> bool:
-    return isinstance(x, Tensor) and (x.is_nested or is_dtensor(x))
+    if not isinstance(x, Tensor) or (type(x) is Tensor and is_in_dynamo()):
+        return False
+    return is_dtensor(x) or x.is_nested
 
 
 def _is_transformed() -> bool:

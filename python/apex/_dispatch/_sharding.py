@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, placement_types
 
 from apex._dispatch._axes import Axes, Labels, as_tuple, in_form_of, padded
 
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 # For each dimension of the mesh, the label that it cuts and the lead's placement, or None twice.
 Cuts = list[tuple[Any, Any]]
+_STRIDED = getattr(placement_types, "_StridedShard", ())
 
 
 def _is_strided(placement: Any) -> bool:
     """Such a shard, which a flattened one may become, is not one run of its axis."""
-    return type(placement).__name__ == "_StridedShard"
+    return isinstance(placement, _STRIDED)
 
 
 def _cuts(axes: Axes, arguments: Sequence[Any]) -> Cuts:
@@ -28,7 +29,7 @@ def _cuts(axes: Axes, arguments: Sequence[Any]) -> Cuts:
     lead = arguments[axes.lead]
     labels = axes.of(axes.lead, lead)
     cuts = [
-        (labels[p.dim], p) if type(p) is Shard or _is_strided(p) else (None, None)
+        (labels[p.dim], p) if p.is_shard() or _is_strided(p) else (None, None)
         for p in lead.placements
     ]
     # Not every release can cut another tensor in strides.
@@ -90,7 +91,7 @@ def _start(label: int, size: int, mesh: Any, cuts: Cuts) -> int:
         if cut == label:
             count = mesh.size(dimension)
             chunk = (size + count - 1) // count
-            skipped = min(size, chunk * mesh.get_local_rank(dimension))
+            skipped = min(size, chunk * mesh.get_coordinate()[dimension])
             start, size = start + skipped, min(chunk, size - skipped)
     return start
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from apex._compat import are_transforms_active, is_compiling
+from apex._compat import are_transforms_active, is_compiling, is_functionalized
 from apex._dispatch._axes import as_tuple, in_form_of
 
 if TYPE_CHECKING:
@@ -143,12 +143,6 @@ def _has_tangent(arguments: Sequence[Any]) -> bool:
     return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
-def _is_functionalized() -> bool:
-    functorch = torch._C._functorch
-    stack = functorch.get_interpreter_stack() or ()
-    return any(level.key() == functorch.TransformType.Functionalize for level in stack)
-
-
 def transformed(layer: Any, arguments: Sequence[Any]) -> Any:
     if is_compiling():
         return _formula_of(layer)(*arguments)
@@ -157,6 +151,6 @@ def transformed(layer: Any, arguments: Sequence[Any]) -> Any:
             return _formula_of(layer)(*arguments)
         if not isinstance(layer, _Pullback):
             return layer.run(*arguments)
-    if _is_functionalized():
+    if is_functionalized():
         return _formula_of(layer)(*arguments)
     return _OnKernels.apply(layer, *arguments)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._compat import is_compiling
 from apex._fast import DTYPES
 
 INTEGRAL = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
@@ -88,6 +89,11 @@ def described(value: Any) -> str:
 
 def has_work(tensor: Tensor) -> bool:
     return not tensor.is_meta and tensor.numel() > 0
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether `vmap` runs a backward pass whose forward it did not see, as for a Jacobian."""
+    return not is_compiling() and not torch._C._has_storage(gradient)
 
 
 def in_kernel(tensor: Tensor) -> bool:

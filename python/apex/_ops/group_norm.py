@@ -5,6 +5,7 @@ The kernels serve the GPU, and PyTorch the CPU, fp64, empty tensors and second d
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from apex import _abi
 from apex._ops._call import Call
 from apex._ops._registry import compose, define, is_differentiated, operator
-from apex._ops._tensors import Operands, arithmetic_of, dense
+from apex._ops._tensors import Operands, arithmetic_of, dense, is_batched
 
 _PARAMETERS = "Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, bool silu"
 
@@ -99,19 +100,20 @@ class _Formula:
         dx = (dnormal - _average(dnormal) - normal * _average(dnormal * normal)) * self._invstd
         return [
             dx.reshape(norm.x.shape),
-            None if norm.weight is None else (dz * normal).sum((0, 3)).flatten(),
-            None if norm.bias is None else dz.sum((0, 3)).flatten(),
+            None if norm.weight is None else (dz * normal).sum((0, 3)).reshape(norm.x.shape[1]),
+            None if norm.bias is None else dz.sum((0, 3)).reshape(norm.x.shape[1]),
         ]
 
     def _split(self, tensor: Tensor) -> Tensor:
-        return self._by_group(tensor.unsqueeze(-1).flatten(2), 1)
+        return self._by_group(tensor.reshape(*tensor.shape[:2], math.prod(tensor.shape[2:])), 1)
 
     def _spread(self, parameter: Tensor) -> Tensor:
         return self._by_group(parameter, 0).unsqueeze(-1)
 
     def _by_group(self, tensor: Tensor, axis: int) -> Tensor:
-        sizes = self._norm.groups, tensor.shape[axis] // self._norm.groups
-        return tensor.to(self._norm.arithmetic).unflatten(axis, sizes)
+        shape = tensor.shape
+        sizes = self._norm.groups, shape[axis] // self._norm.groups
+        return tensor.to(self._norm.arithmetic).reshape(*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 @define(f"({_PARAMETERS}) -> (Tensor, Tensor)")
@@ -167,7 +169,7 @@ class FusedGroupNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         statistics, x, weight, bias = ctx.saved_tensors
         arguments = x, ctx.groups, weight, bias, *ctx.settings
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or is_batched(dy):
             dx, dweight, dbias = _Formula(_Norm(*arguments)).gradients(dy)
         else:
             dx, *rest = _backward(dy, statistics, *arguments)

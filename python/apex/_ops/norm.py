@@ -13,7 +13,7 @@ from apex import _abi, _fast
 from apex._compat import is_compiling
 from apex._ops._call import Call
 from apex._ops._registry import compose, define, is_differentiated, ops
-from apex._ops._tensors import Operands, arithmetic_of, dense, has_work
+from apex._ops._tensors import Operands, arithmetic_of, dense, has_work, is_batched
 
 Shape = Sequence[int]
 Gradients = tuple[Tensor, "Tensor | None", "Tensor | None"]
@@ -216,6 +216,9 @@ class FusedNorm(torch.autograd.Function):
         mean, invvar = statistics[0], statistics[-1]
         rest = saved, shape, weight, bias, eps, rms, from_output, of_weight or of_bias
         if is_compiling() or not (grads := _fast.norm_backward(dy, mean, invvar, *rest)):
+            if not from_output and is_batched(dy):
+                grads = _differentiable_gradients(dy, saved, shape, weight, bias, eps, rms)
+                return *grads, None, None
             if len(statistics) == 1:
                 mean, invvar = (None, invvar) if rms else invvar.chunk(2)
             grads = ops.norm_backward.default(dy, mean, invvar, *rest)

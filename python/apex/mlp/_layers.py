@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex._compat import get_autocast_dtype, is_autocast_enabled, is_compiling
-from apex._dispatch import is_special
+from apex._dispatch import Axes, Layer, is_special, is_wrapped, leading
 from apex._ops import operator, ops
 from apex._ops.mlp import NONE, RELU, check_activation
 
@@ -47,14 +47,32 @@ def autocast(input: Tensor, *lists: list[Tensor]) -> tuple[Any, ...]:
 
 
 def needs_plain_torch(input: Tensor) -> bool:
-    """Exporters, DTensors and nested tensors know torch's operators, and transforms their rules."""
+    """Exporters, transforms and sharded weights know only torch's operators."""
     return is_compiling() or torch._C._is_tracing() or is_special(input)
+
+
+def _run_flat(input: Tensor, bias: bool, activation: int, *parameters: Tensor) -> Tensor:
+    return run(*split(bias, (input, *parameters)), activation)
+
+
+def _axes(input: Tensor, *_: Any) -> Axes:
+    rows = leading(input.dim() - 1)
+    return Axes({0: rows}, [rows])
+
+
+_by_rows = Layer("dense layer", _run_flat, _axes, _run_flat)
+
+
+def _is_whole(parameter: Any) -> bool:
+    return not is_wrapped(parameter) or all(p.is_replicate() for p in parameter.placements)
 
 
 def run(input: Tensor, weights: list[Tensor], biases: list[Tensor], activation: int) -> Tensor:
     """Return the last layer's output, with autocast and autograd."""
     if not needs_plain_torch(input):
         return _mlp(*autocast(input, weights, biases), activation)
+    if is_wrapped(input) and all(_is_whole(each) for each in (*weights, *biases)):
+        return _by_rows.call(input, bool(biases), activation, *weights, *biases)
     check_activation(activation)
     for layer, weight in enumerate(weights):
         input = functional.linear(input, weight, biases[layer] if biases else None)
