@@ -6,7 +6,7 @@ import shlex
 import pytest
 import tomllib
 
-from apex_channel import cli
+from apex_channel.cli import parser
 from apex_channel.plan.planner import select
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.layout import Project
@@ -37,7 +37,7 @@ COMMANDS = [words for page in PAGES for words in shown(page)]
 
 
 def test_every_command_of_the_driver_has_a_task():
-    assert set(cli.make_parser()._actions[-1].choices) <= TASKS.keys()
+    assert set(parser.COMMANDS) <= TASKS.keys()
     assert len(COMMANDS) > 20
 
 
@@ -48,10 +48,10 @@ def test_a_command_that_is_shown_parses(words):
     elif not TASKS[words[0]].startswith("python -m apex_channel "):
         assert words[1:] == []
     elif words[0] in ("plan", "build-all", "build-shared") and "--project" not in words:
-        patterns = [one for one in cli.parse(words).only if one not in IMAGINED]
+        patterns = [one for one in parser.parse(words).only if one not in IMAGINED]
         select(load_variants(Project(CHECKOUT)), patterns)
     else:
-        assert cli.parse(words).command
+        assert parser.parse(words).command
 
 
 def anchors(page):

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from apex_channel.channel.backends import static
 from apex_channel.channel.backends.folder import publish
+from apex_channel.channel.catalog import make_trial
 from apex_channel.channel.packages import Dependencies
-from apex_channel.channel.results import Verification, add_results
+from apex_channel.channel.results import add_results
 from apex_channel.channel.targets import parse_target
 from apex_channel.util.junit import Tally
 from publishing import Built, InFolder, pack, stem
@@ -39,7 +40,11 @@ def bare(built, tmp_path):
 
 
 def verified(place, built, passed, date):
-    result = Verification(GPU, built.file("app-1.0-cuda"), "3.12", "A100", Tally(), passed, date)
+    result = (
+        GPU,
+        built.file("app-1.0-cuda"),
+        make_trial("verify", "3.12", "A100", date, Tally(), passed),
+    )
     add_results(parse_target(place.target), [result])
 
 

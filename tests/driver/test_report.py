@@ -8,7 +8,7 @@ from apex_channel.channel.variant import Variant
 from apex_channel.cli.report import outcome_table, write_report
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.testing.outcome import Check, Outcome, Result, exit_code
-from apex_channel.util import logs
+from apex_channel.util import progress
 from apex_channel.util.errors import SuiteError
 from apex_channel.util.junit import read_cases
 
@@ -89,11 +89,11 @@ def test_the_earliest_failed_stage_gives_the_exit_code(results, code):
 def test_an_excerpt_starts_at_the_cause(tmp_path, fault):
     log = tmp_path / "log"
     log.write_bytes("\n".join([*NOISE, f"\x1b[31m{fault}\x1b[0m", *NOISE]).encode() + b"\xff")
-    assert logs.excerpt(log) == [fault, *NOISE[: logs.LINES_AFTER_A_FAULT]]
+    assert progress.excerpt(log) == [fault, *NOISE[: progress.LINES_AFTER_A_FAULT]]
 
 
 def test_an_excerpt_is_the_end_of_a_log_with_no_known_fault(tmp_path):
     log = tmp_path / "log"
     log.write_text("\n".join(NOISE) + "\n\n")
-    assert logs.excerpt(log) == NOISE[-logs.MAX_LINES :]
-    assert logs.last_line(log) == NOISE[-1]
+    assert progress.excerpt(log) == NOISE[-progress.MAX_LINES :]
+    assert progress.last_line(log) == NOISE[-1]

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from apex_channel.cli.generated import CATALOG, PAGE, generate
 from apex_channel.util.errors import InputError
 from apex_channel.util.layout import Project
+from generate import CATALOG, PAGE, generate
 from toy import CHECKOUT, Toy
 
 

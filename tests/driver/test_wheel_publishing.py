@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import hosts
-from apex_channel.build.store import WheelStore
-from apex_channel.channel.passed_wheels import record_path
-from apex_channel.util.layout import Output
+from apex_channel.channel.passed_wheels import record_path, write_index
 from publishing import Built, InFolder, sha
 from toy import CPU, GPU
 from wheelhouse import RUN, Wheelhouse, listed, pip_lines, write_gh
@@ -26,11 +24,11 @@ def house(tmp_path):
 
 def test_the_output_folders_index_lists_only_what_passed(house):
     untested, altered = house.add_wheel("cpu", "0.2"), house.add_wheel("cuda130")
-    WheelStore(Output(house.folder.parent)).write_index()
+    write_index(house.folder)
     assert listed(InFolder(house.root)) == house.hashes
     untested.with_name(f"{untested.name}.json").unlink()
     altered.write_bytes(altered.read_bytes() + b"\0")
-    WheelStore(Output(house.folder.parent)).write_index()
+    write_index(house.folder)
     assert sorted(listed(InFolder(house.root))) == list(house.files)[:2]
     assert 'data-requires-python="&gt;=3.9"' in (house.folder / "cpu/apex/index.html").read_text()
     assert 'href="apex/"' in (house.folder / "cpu/index.html").read_text()

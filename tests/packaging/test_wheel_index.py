@@ -7,9 +7,8 @@ import threading
 
 import pytest
 
-from apex_channel.build.store import WheelStore
+from apex_channel.channel.passed_wheels import write_index
 from apex_channel.channel.serve import ChannelServer
-from apex_channel.util.layout import Output
 from loopback import HOST, serve_folder
 from toy import CHECKOUT
 from wheelhouse import Venv, Wheelhouse, pip_lines, write_gh, write_wheel
@@ -89,7 +88,7 @@ def test_a_releases_page_finds_the_wheel_beside_it(house, driver, installer, mon
 
 @pytest.mark.parametrize("installer", [pytest.param("pip", marks=SLOW), "uv"])
 def test_the_output_folder_is_an_index_with_hashes(house, installer, tmp_path):
-    WheelStore(Output(house.folder.parent)).write_index()
+    write_index(house.folder)
     venv = Venv(tmp_path / "venv", installer)
     venv.install("--no-deps", "--index-url", f"{house.folder.as_uri()}/cpu", "apex==0.1.0+cpu")
     assert venv.installed == {"apex-0.1.0+cpu"}

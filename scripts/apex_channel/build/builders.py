@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_channel.channel.variant import Variant
-from apex_channel.net.cache_turn import cache_turn_until
 from apex_channel.net.network import UPSTREAM_CHANNEL, Network
-from apex_channel.net.solver import cache_folder
+from apex_channel.net.solver import cache_folder, cache_turn_until
 from apex_channel.net.tools import RATTLER_BUILD, Tools
 from apex_channel.util.errors import BuildError, InputError
 from apex_channel.util.files import OWNER_ONLY, replacing

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from apex_channel.net.cache_turn import cache_turn
+from apex_channel.net.solver import cache_turn
 from apex_channel.plan.upstream import Downloads
 from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import disk_usage, display

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from apex_channel.build.builders import Builder
-from apex_channel.build.run import Attempt, Run
-from apex_channel.build.scheduler import Step
+from apex_channel.build.scheduler import Attempt, Run, Step
 from apex_channel.build.store import Artifact, Store, WheelStore
 from apex_channel.build.wheel import make_wheel
 from apex_channel.channel.backends.folder import publish
 from apex_channel.channel.channels import Channel
+from apex_channel.channel.packages import spec_name
 from apex_channel.plan.inputs import snapshot
 from apex_channel.plan.planner import VariantPlan
-from apex_channel.plan.recipes import Build, spec_name
+from apex_channel.plan.recipes import Build
 from apex_channel.plan.upstream import Downloads
 from apex_channel.plan.wheels import WheelPlan
 from apex_channel.util.errors import AuditError, BuildError

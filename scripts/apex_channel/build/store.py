@@ -9,19 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from apex_channel import PACKAGE, __version__
-from apex_channel.channel import passed_wheels, simple
+from apex_channel.channel import passed_wheels
 from apex_channel.channel.channels import Channel
 from apex_channel.channel.packages import Hashes
 from apex_channel.plan.recipes import Build
 from apex_channel.plan.wheels import WheelPlan
-from apex_channel.util.files import (
-    copy_atomically,
-    locked,
-    replacing,
-    scratch_folder,
-    sha256,
-    write_json,
-)
+from apex_channel.util.files import copy_atomically, locked, scratch_folder, sha256, write_json
 from apex_channel.util.layout import Output
 from apex_channel.util.memo import Memo, fingerprint
 
@@ -127,21 +120,6 @@ class WheelStore:
         """Without its record, an earlier wheel is not uploaded in place of one that failed."""
         for wheel in self._wheels(plan):
             passed_wheels.record_path(wheel).unlink(missing_ok=True)
-
-    def write_index(self) -> None:
-        """Lets pip install from the folder. It lists the wheels that have passed, and no others."""
-        folder, wheels = self._folder, passed_wheels.passed(self._folder)
-        pages = {
-            passed_wheels.path_of(n, folder) / "index.html": n for n in simple.page_folders(wheels)
-        }
-        for path, name in pages.items():
-            with replacing(path) as file:
-                file.write(simple.render(name, wheels))
-        for path in {
-            *folder.glob("*/index.html"),
-            *folder.glob("*/apex/index.html"),
-        } - pages.keys():
-            path.unlink()
 
     def _wheels(self, plan: WheelPlan) -> list[Path]:
         return list((self._folder / plan.id).glob(f"apex-*+{plan.id}-*.whl"))

@@ -68,7 +68,7 @@ def timestamp(seconds: float | None = None) -> str:
 def make_trial(
     by: str, python: str | None, gpu: str | None, date: str | None, tally: Tally, passed: bool
 ) -> Trial:
-    tests, gpu_tests = ({name: one[name] for name in OUTCOMES} for one in (tally.all, tally.gpu))
+    tests, gpu_tests = tally.as_json().values()
     return Trial(
         by=by, python=python, gpu=gpu, date=date, passed=passed, tests=tests, gpu_tests=gpu_tests
     )

@@ -7,19 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from apex_channel.channel.catalog import (
-    FORMAT,
-    Entry,
-    is_entry,
-    load_document,
-    make_entry,
-    make_trial,
-    timestamp,
-)
+from apex_channel.channel import catalog
 from apex_channel.channel.packages import name_parts
 from apex_channel.channel.upload import Offer
 from apex_channel.util.errors import InputError, PublishError
-from apex_channel.util.files import display, replacing, sha256
+from apex_channel.util.files import display, sha256, write_json
 from apex_channel.util.junit import Tally
 from apex_channel.util.layout import Output
 
@@ -30,24 +22,25 @@ def record_path(output: Output, variant: str) -> Path:
     return output.passes / "variants" / f"{variant}.json"
 
 
-def write_record(output: Output, entry: Entry) -> None:
-    with replacing(record_path(output, entry["id"])) as file:
-        file.write(json.dumps({"format": FORMAT, **entry}, indent=2).encode() + b"\n")
+def write_record(output: Output, entry: catalog.Entry) -> None:
+    write_json(record_path(output, entry["id"]), {"format": catalog.FORMAT, **entry})
 
 
-def tested_entries(output: Output) -> list[Entry]:
+def tested_entries(output: Output) -> list[catalog.Entry]:
     """Each variant whose latest run there passed."""
     entries = {entry["id"]: entry for entry in _reported(output)}
     for path in sorted(record_path(output, "").parent.glob("[!.]*.json")):
-        content: Any = load_document(path.read_bytes(), display(path), "Update apex-channel.")
+        content: Any = catalog.load_document(
+            path.read_bytes(), display(path), "Update apex-channel."
+        )
         content.pop("format", None)
-        if not is_entry(content) or not all(trial["passed"] for trial in content["trials"]):
+        if not catalog.is_entry(content) or not all(trial["passed"] for trial in content["trials"]):
             raise InputError(f"{display(path)} is damaged. Run build-all there again.")
         entries[content["id"]] = content
     return list(entries.values())
 
 
-def offer(output: Output, entry: Entry) -> Offer:
+def offer(output: Output, entry: catalog.Entry) -> Offer:
     """Raises unless every package has the bytes that were tested."""
     paths = {file: _locate(output, file, sha) for file, sha in entry["packages"].items()}
     # The store's folders are named by digest, which covers all inputs of a build.
@@ -77,11 +70,11 @@ def _locate(output: Output, file: str, sha: str) -> Path:
     )
 
 
-def _reported(output: Output) -> Iterator[Entry]:
+def _reported(output: Output) -> Iterator[catalog.Entry]:
     """Drivers that wrote no records of variants left only the report of their last run."""
     if record_path(output, "").parent.is_dir() or not output.report.is_file():
         return
-    date = timestamp(output.report.stat().st_mtime)
+    date = catalog.timestamp(output.report.stat().st_mtime)
     try:
         for one in json.loads(output.report.read_bytes())["variants"]:
             if one["result"] not in PASSED:
@@ -89,9 +82,11 @@ def _reported(output: Output) -> Iterator[Entry]:
             trials = []
             for check in one["checks"]:
                 tally = Tally(Counter(check["tests"]), Counter(check["gpu_tests"]))
-                trials.append(make_trial("build-all", check["python"], None, date, tally, True))
+                trials.append(
+                    catalog.make_trial("build-all", check["python"], None, date, tally, True)
+                )
             hashes = {package["file"]: package["sha256"] for package in one["packages"]}
-            if not is_entry(entry := make_entry(one["id"], hashes, trials)):
+            if not catalog.is_entry(entry := catalog.make_entry(one["id"], hashes, trials)):
                 raise ValueError
             yield entry
     except (ValueError, KeyError, TypeError):

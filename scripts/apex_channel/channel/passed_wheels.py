@@ -7,6 +7,7 @@ import zlib
 from email import message_from_bytes
 from pathlib import Path
 
+from apex_channel.channel import simple
 from apex_channel.channel.catalog import load_document
 from apex_channel.channel.upload import WheelOffer
 from apex_channel.channel.wheels import (
@@ -20,7 +21,7 @@ from apex_channel.channel.wheels import (
     version_of,
 )
 from apex_channel.util.errors import InputError, PublishError
-from apex_channel.util.files import display, sha256
+from apex_channel.util.files import display, replacing, sha256
 
 
 def record_path(path: Path) -> Path:
@@ -92,3 +93,14 @@ def _metadata(path: Path, version: str) -> bytes:
             return member.read() if member else b""
     except (KeyError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error):
         return b""
+
+
+def write_index(folder: Path) -> None:
+    """Lets pip install from the folder. It lists the wheels that have passed, and no others."""
+    wheels = passed(folder)
+    pages = {path_of(name, folder) / "index.html": name for name in simple.page_folders(wheels)}
+    for path, name in pages.items():
+        with replacing(path) as file:
+            file.write(simple.render(name, wheels))
+    for path in {*folder.glob("*/index.html"), *folder.glob("*/apex/index.html")} - pages.keys():
+        path.unlink()

@@ -1,26 +1,13 @@
 """Adds the results of later tests to a channel's catalog and page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from apex_channel.channel.backends import open_channel
 from apex_channel.channel.backends.static import StaticChannel
-from apex_channel.channel.catalog import Catalog, make_entry, make_trial, timestamp, top
+from apex_channel.channel.catalog import Catalog, Trial, make_entry, top
 from apex_channel.channel.packages import Dependencies, Hashes
 from apex_channel.channel.targets import Target
 from apex_channel.util.errors import InputError, PublishError
-from apex_channel.util.junit import Tally
-
-
-@dataclass(frozen=True)
-class Verification:
-    variant: str  # Its id.
-    file: str  # The path within the channel of the package that was asked for.
-    python: str | None
-    gpu: str | None  # The name of the GPU that the tests had.
-    tests: Tally
-    passed: bool
-    date: str = field(default_factory=timestamp)
 
 
 def recording_channel(target: Target) -> StaticChannel:
@@ -32,7 +19,8 @@ def recording_channel(target: Target) -> StaticChannel:
     return channel
 
 
-def add_results(target: Target, results: Sequence[Verification]) -> None:
+def add_results(target: Target, results: Sequence[tuple[str, str, Trial]]) -> None:
+    """Each result is a variant's id, its package, and the trial."""
     channel = recording_channel(target)
 
     def packages(file: str, catalog: Catalog) -> Hashes:
@@ -44,9 +32,8 @@ def add_results(target: Target, results: Sequence[Verification]) -> None:
         return known[-1] if known else {one: records[one]["sha256"] for one in closure}
 
     def add(catalog: Catalog) -> None:
-        for one in results:
-            trial = make_trial("verify", one.python, one.gpu, one.date, one.tests, one.passed)
-            catalog.add(make_entry(one.variant, packages(one.file, catalog), [trial]))
+        for variant, file, trial in results:
+            catalog.add(make_entry(variant, packages(file, catalog), [trial]))
 
     if results:
         channel.amend(add)

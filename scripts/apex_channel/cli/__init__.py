@@ -1,6 +1,5 @@
 """The command line."""
 
-import argparse
 import os
 import signal
 import sys
@@ -8,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from apex_channel import __version__
-from apex_channel.cli import build, clean, doctor, publish, use, verify, wheels
+from apex_channel.cli.parser import parse
 from apex_channel.util.errors import DriverError, UnavailableError
 from apex_channel.util.processes import Interrupted, raise_on_signals
 
@@ -39,22 +37,3 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         print(f"error: {error}. Check the path, its permissions and the disk.", file=sys.stderr)
         return UnavailableError.exit_code
-
-
-def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    options, others = make_parser().parse_known_args(arguments)
-    if "others" not in options:
-        return make_parser().parse_args(arguments)
-    options.others = others
-    return options
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="apex-channel", description="Builds, tests and publishes a conda channel."
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (build, wheels, publish, verify, use, doctor, clean):
-        module.add_command(commands)
-    return parser

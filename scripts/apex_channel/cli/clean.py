@@ -5,7 +5,6 @@ import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
-from apex_channel.cli.options import Commands, add_output
 from apex_channel.plan.recipes import DIGEST_LENGTH
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import disk_usage, display, locked
@@ -13,19 +12,13 @@ from apex_channel.util.layout import Output, exchange_folder, memo_folder
 from apex_channel.util.resources import GB
 
 
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("clean", help="free the disk space that builds have taken")
-    add_output(parser)
-    parser.set_defaults(command=_clean)
-
-
-def _clean(options: argparse.Namespace) -> int:
-    freed = clean(Output(options.output))
+def run_clean(options: argparse.Namespace) -> int:
+    freed = _clean(Output(options.output))
     print(f"Freed {freed / GB:.1f} GB. Channels, wheels, logs and reports are kept.")
     return 0
 
 
-def clean(output: Output) -> int:
+def _clean(output: Output) -> int:
     """Returns the bytes freed. What is published, logs, reports and records of passes stay."""
     if not output.root.exists():
         return _remove([memo_folder(), exchange_folder()])

@@ -9,26 +9,11 @@ from pathlib import Path
 from types import ModuleType
 
 from apex_channel import PACKAGE, SOURCES, __version__
-from apex_channel.cli.options import DEFAULT_OUTPUT, Commands
 from apex_channel.util.errors import InputError
-from apex_channel.util.layout import CHANNEL_NAME
+from apex_channel.util.layout import CHANNEL_NAME, DEFAULT_OUTPUT
 
 
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("doctor", help="find out why apex does not work in an environment")
-    parser.add_argument(
-        "--prefix",
-        type=Path,
-        metavar="ENV",
-        help="the folder of a conda environment or a venv (default: that of the python on PATH)",
-    )
-    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
-    parser.add_argument("--channel", metavar="URL", help="the channel to name in commands")
-    parser.add_argument("--timeout", metavar="SECONDS", help="how long PyTorch may take to load")
-    parser.set_defaults(command=_doctor)
-
-
-def _doctor(options: argparse.Namespace) -> int:
+def run_doctor(options: argparse.Namespace) -> int:
     nearby = [f"{DEFAULT_OUTPUT}/{CHANNEL_NAME}", DEFAULT_OUTPUT]
     _leave_pixi()
     python, prefix = _find_python(options.prefix)

@@ -4,6 +4,7 @@ import argparse
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from apex_channel.channel import outputs, passed_wheels
 from apex_channel.channel.attach import attach
@@ -12,107 +13,15 @@ from apex_channel.channel.catalog import YANKED
 from apex_channel.channel.channels import Channel
 from apex_channel.channel.passed_wheels import offer_wheel
 from apex_channel.channel.serve import ChannelServer
-from apex_channel.channel.targets import VISIBILITIES, Target, parse_target
+from apex_channel.channel.targets import Target
 from apex_channel.channel.upload import Offer, WheelOffer, matching, promotable, upload
 from apex_channel.channel.wheels import WHEELS, id_of
 from apex_channel.channel.yank import yank
-from apex_channel.cli.options import DEFAULT_OUTPUT, Commands, folder
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import display
-from apex_channel.util.layout import CHANNEL_NAME, Output
-
-DEFAULT_CHANNEL = f"{DEFAULT_OUTPUT}/{CHANNEL_NAME}"
-KINDS = "a folder, or a URL with s3://, anaconda://, prefix://, quetz:// or artifactory://"
+from apex_channel.util.layout import DEFAULT_OUTPUT, Output
 
 _say = partial(print, flush=True)
-
-
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("upload", help="publish the variants and wheels that have passed")
-    parser.add_argument(
-        "--output",
-        type=folder,
-        action="append",
-        metavar="FOLDER",
-        help=f"an output folder of build-all; may be repeated (default: {DEFAULT_OUTPUT})",
-    )
-    _add_sending(parser)
-    parser.set_defaults(command=_upload)
-
-    parser = commands.add_parser(
-        "promote", help="copy tested variants and wheels to another channel"
-    )
-    parser.add_argument(
-        "--from",
-        dest="source",
-        type=target,
-        required=True,
-        metavar="TARGET",
-        help="the channel to copy from: any kind that --to takes, or an http(s) URL",
-    )
-    parser.add_argument("--version", help="the version to copy (default: each variant's latest)")
-    _add_sending(parser)
-    parser.set_defaults(command=_promote)
-
-    parser = commands.add_parser("attach", help="attach the tested wheels to a GitHub release")
-    parser.add_argument("--tag", required=True, help="the release's tag, which must be pushed")
-    parser.add_argument(
-        "--output",
-        type=folder,
-        default=DEFAULT_OUTPUT,
-        metavar="FOLDER",
-        help="the output folder that holds the tested wheels (default: %(default)s)",
-    )
-    _add_dry_run(parser)
-    parser.set_defaults(command=_attach)
-
-    parser = commands.add_parser("yank", help="take packages out of the index, keeping their files")
-    parser.add_argument(
-        "packages",
-        nargs="+",
-        metavar="PACKAGE",
-        help="a package's name-version-build, a package's or a wheel's file name, or a glob",
-    )
-    parser.add_argument(
-        "--channel",
-        type=target,
-        default=DEFAULT_CHANNEL,
-        metavar="TARGET",
-        help="the channel: a folder, or a URL with s3:// or anaconda:// (default: %(default)s)",
-    )
-    parser.add_argument("--reason", default="", metavar="TEXT", help="why, for the channel's page")
-    parser.add_argument("--undo", action="store_true", help="put yanked packages back in the index")
-    _add_force(parser)
-    _add_dry_run(parser)
-    parser.set_defaults(command=_yank)
-
-    parser = commands.add_parser("serve", help="offer a folder channel over HTTP")
-    parser.add_argument(
-        "channel",
-        nargs="?",
-        type=folder,
-        default=DEFAULT_CHANNEL,
-        help="the channel's folder (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--host",
-        default="127.0.0.1",
-        help="the address to listen on; 0.0.0.0 lets in anyone (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--port",
-        type=_port,
-        default=8000,
-        help="the port to listen on; 0 takes a free one (default: %(default)s)",
-    )
-    parser.set_defaults(command=_serve)
-
-
-def target(text: str) -> Target:
-    try:
-        return parse_target(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def require_apart(channel: Target, output: Output) -> None:
@@ -127,15 +36,6 @@ def require_apart(channel: Target, output: Output) -> None:
         raise InputError(f"the channel would lie among temporary files. Try --to {output.channel}")
 
 
-def add_publishing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--visibility",
-        choices=VISIBILITIES,
-        help="who may see new packages on an Anaconda server (default: the owner's setting)",
-    )
-    _add_force(parser)
-
-
 def destination(channel: Target, visibility: str | None) -> Target:
     if visibility and channel.kind != "anaconda":
         raise InputError(
@@ -145,44 +45,9 @@ def destination(channel: Target, visibility: str | None) -> Target:
     return replace(channel, visibility=visibility)
 
 
-def _add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--force", action="store_true", help="go on even if some users would lose their GPU"
-    )
-
-
-def _add_sending(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--to",
-        type=target,
-        required=True,
-        metavar="TARGET",
-        help=f"the channel to publish to: {KINDS}",
-    )
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="only the variants and wheels whose id or toolkit matches; may be repeated",
-    )
-    add_publishing(parser)
-    _add_dry_run(parser)
-
-
-def _add_dry_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="say what would change, and stop")
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError("expected a whole number from 0 to 65535")
-    return int(text)
-
-
-def _upload(options: argparse.Namespace) -> int:
+def run_upload(options: argparse.Namespace) -> int:
     found, wheels = [], []
-    for root in dict.fromkeys(options.output or [folder(DEFAULT_OUTPUT)]):
+    for root in dict.fromkeys(options.output or [Path(DEFAULT_OUTPUT).resolve()]):
         if not root.is_dir():
             raise InputError(f"there is no {display(root)}. Check --output, or run build-all.")
         require_apart(options.to, output := Output(root))
@@ -200,7 +65,7 @@ def _upload(options: argparse.Namespace) -> int:
     return _send(offers, wheel_offers, _open(options), options)
 
 
-def _promote(options: argparse.Namespace) -> int:
+def run_promote(options: argparse.Namespace) -> int:
     if options.source.url == options.to.url:
         raise InputError("--from and --to are the same channel. Name another for one of them.")
     source, channel = open_channel(options.source), _open(options)
@@ -223,15 +88,20 @@ def _send(
     return 0
 
 
-def _attach(options: argparse.Namespace) -> int:
+def run_attach(options: argparse.Namespace) -> int:
     attach(options.output / WHEELS, options.tag, _say, options.dry_run)
     return 0
 
 
-def _yank(options: argparse.Namespace) -> int:
+def run_yank(options: argparse.Namespace) -> int:
     channel = open_channel(options.channel)
     before, after, moved = yank(
-        channel, options.packages, options.undo, options.reason, options.dry_run, options.force
+        channel,
+        options.packages,
+        options.undo,
+        options.reason or "",
+        options.dry_run,
+        options.force,
     )
     for file in sorted(before.keys() - after.keys()):
         _say(f"{'would restore' if options.dry_run else 'restored'} {file}")
@@ -245,7 +115,7 @@ def _yank(options: argparse.Namespace) -> int:
     return 0
 
 
-def _serve(options: argparse.Namespace) -> int:
+def run_serve(options: argparse.Namespace) -> int:
     with ChannelServer(options.channel, options.host, options.port) as server:
         _say(f"Serving {server.channel.name} at {server.url}")
         with suppress(KeyboardInterrupt):  # The one way to stop it, so it is no failure.

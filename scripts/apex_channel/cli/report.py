@@ -59,19 +59,6 @@ def plan_json(plans: list[VariantPlan]) -> str:
     return json.dumps(entries, indent=2)
 
 
-def matrices_text(matrices: dict[str, object], as_json: bool) -> str:
-    if as_json:
-        return json.dumps(matrices, indent=2)
-    return "\n".join(f"{name}={json.dumps(matrix)}" for name, matrix in matrices.items())
-
-
-def uncovered_note(ids: list[str]) -> str:
-    return (
-        f"The channel has PyTorch builds that no variant covers: {', '.join(ids)}\n"
-        'To test beside one, add its minor to "pytorch" in the variant file of its toolkit.'
-    )
-
-
 def outcome_table(outcomes: list[Outcome]) -> Table:
     """A row for each variant and Python, or for each wheel and PyTorch."""
     is_of_wheels = any(isinstance(outcome.plan, WheelPlan) for outcome in outcomes)

@@ -4,31 +4,11 @@ import argparse
 import shlex
 from pathlib import Path
 
-from apex_channel.cli.options import DEFAULT_OUTPUT, Commands
 from apex_channel.net import condarc
 from apex_channel.util.layout import CHANNEL_NAME
 
 
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "use", help=f"map the name {CHANNEL_NAME} in conda's configuration"
-    )
-    parser.add_argument(
-        "channel",
-        nargs="?",
-        default=f"{DEFAULT_OUTPUT}/{CHANNEL_NAME}",
-        help="the channel's folder or URL (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--condarc",
-        type=Path,
-        metavar="FILE",
-        help="the file to edit (default: $CONDARC, else ~/.condarc)",
-    )
-    parser.set_defaults(command=_use)
-
-
-def _use(options: argparse.Namespace) -> int:
+def run_use(options: argparse.Namespace) -> int:
     url = condarc.channel_url(options.channel)
     path = options.condarc or condarc.default_condarc()
     verb = "now maps" if condarc.map_channel(path, url) else "already maps"

@@ -6,7 +6,8 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,10 +15,11 @@ import rattler
 from rattler.exceptions import GatewayError, InstallerError, SolverError
 from rattler.package_streaming import download_to_path
 
-from apex_channel.net.cache_turn import cache_turn
 from apex_channel.net.credentials import scrub
 from apex_channel.net.network import UPSTREAM_CHANNEL, Access, Network
 from apex_channel.util.errors import UnavailableError
+from apex_channel.util.files import locked
+from apex_channel.util.processes import POLL_SECONDS
 
 Machine = list[rattler.GenericVirtualPackage]
 
@@ -169,3 +171,35 @@ class Solver:
             "Check the network, and the settings for mirrors, proxies and certificates. Then run "
             "again."
         )
+
+
+def cache_turn(cache: Path) -> AbstractContextManager[None]:
+    """Makes all that write to rattler's package cache take turns, across threads and runs.
+
+    rattler locks the cache only while it installs. Before that, on a channel whose index has no run
+    exports, rattler-build unpacks packages into the cache to read theirs, and holds no lock. Of two
+    that unpack one package, the later deletes the folder that the earlier is linking from.
+    """
+    return locked(cache, is_quiet=True)
+
+
+@contextmanager
+def cache_turn_until(cache: Path, log: Path, sign: bytes) -> Iterator[None]:
+    """A turn that ends as soon as `sign` is added to the log, or else with the block."""
+    is_over = threading.Event()
+    with log.open("a+b") as lines, ExitStack() as turn:
+
+        def watch() -> None:
+            seen = b""
+            while sign not in seen and not is_over.wait(POLL_SECONDS):
+                seen = seen[-len(sign) :] + lines.read()
+            turn.close()
+
+        turn.enter_context(cache_turn(cache))
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            watcher.join()

@@ -9,9 +9,8 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from apex_channel import SOURCES
-from apex_channel.net.cache_turn import cache_turn
 from apex_channel.net.mirror import redact
-from apex_channel.net.solver import Solver, cache_folder
+from apex_channel.net.solver import Solver, cache_folder, cache_turn
 from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import is_made, locked, remade, scratch_folder
 from apex_channel.util.layout import tools_folder

@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from packaging.version import Version
 
+from apex_channel.channel.packages import spec_name
 from apex_channel.channel.variant import Variant
 from apex_channel.net.solver import Machine, with_cuda_driver
 from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.pythons import PYTHONS, spread
-from apex_channel.plan.recipes import Build, builds_of, digest_variable, installed, spec_name
+from apex_channel.plan.recipes import Build, builds_of, digest_variable, installed
 from apex_channel.plan.renders import Renderer
 from apex_channel.plan.upstream import PYTORCH, Downloads, Solution, Upstream
 from apex_channel.util.errors import InputError, UnavailableError, did_you_mean

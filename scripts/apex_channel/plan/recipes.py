@@ -17,8 +17,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rattler import MatchSpec, Platform
+from rattler import Platform
 
+from apex_channel.channel.packages import spec_name
 from apex_channel.channel.variant import Variant
 from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.inputs import Inputs
@@ -76,10 +77,6 @@ class Build:
 
 def digest_variable(name: str) -> str:
     return "DIGEST_" + re.sub(r"\W", "_", name).upper()
-
-
-def spec_name(spec: str) -> str:
-    return MatchSpec(spec).name.normalized
 
 
 def installed(builds: list[Build]) -> list[Build]:

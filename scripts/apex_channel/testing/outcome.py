@@ -4,18 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from apex_channel.build.run import Attempt
+from apex_channel.build.scheduler import Attempt
 from apex_channel.build.store import Artifact
 from apex_channel.channel.packages import Hashes
 from apex_channel.plan.planner import VariantPlan
-from apex_channel.util.errors import (
-    AuditError,
-    BuildError,
-    DriverError,
-    PublishError,
-    SuiteError,
-    UnavailableError,
-)
+from apex_channel.util import errors
 from apex_channel.util.junit import Tally
 
 
@@ -30,11 +23,11 @@ class Result(Enum):
     PUBLISH_FAILED = "publish failed"
 
 
-FAILURES: dict[Result | None, type[DriverError]] = {  # In the order of the stages.
-    Result.BUILD_FAILED: BuildError,
-    Result.AUDIT_FAILED: AuditError,
-    Result.TEST_FAILED: SuiteError,
-    Result.PUBLISH_FAILED: PublishError,
+FAILURES: dict[Result | None, type[errors.DriverError]] = {  # In the order of the stages.
+    Result.BUILD_FAILED: errors.BuildError,
+    Result.AUDIT_FAILED: errors.AuditError,
+    Result.TEST_FAILED: errors.SuiteError,
+    Result.PUBLISH_FAILED: errors.PublishError,
 }
 
 
@@ -79,8 +72,8 @@ class Outcome:
 
 def failure_of(*attempts: Attempt) -> Result | None:
     """That of the earliest stage."""
-    errors = [attempt.error for attempt in attempts]
-    return next((r for r, kind in FAILURES.items() for e in errors if isinstance(e, kind)), None)
+    failed = (r for r, kind in FAILURES.items() for one in attempts if isinstance(one.error, kind))
+    return next(failed, None)
 
 
 def exit_code(outcomes: Iterable[Outcome], is_part: bool = False) -> int:
@@ -91,4 +84,4 @@ def exit_code(outcomes: Iterable[Outcome], is_part: bool = False) -> int:
     results = {outcome.result for outcome in outcomes}
     has_served = is_part or results & {Result.PUBLISHED, Result.YANKED}
     codes = (kind.exit_code for result, kind in FAILURES.items() if result in results)
-    return next(codes, 0 if has_served else UnavailableError.exit_code)
+    return next(codes, 0 if has_served else errors.UnavailableError.exit_code)

@@ -11,8 +11,7 @@ from xml.etree.ElementTree import Element
 
 from rattler.shell import ActivationVariables, Shell, activate
 
-from apex_channel.build.run import Run
-from apex_channel.build.scheduler import Step
+from apex_channel.build.scheduler import Run, Step
 from apex_channel.plan.upstream import Downloads
 from apex_channel.testing.installers import Installer
 from apex_channel.testing.outcome import Check

@@ -60,7 +60,6 @@ def _describe(program: str, may_be_conda: bool = True) -> dict[str, Path]:
 class Torches:
     folder: Path
     pythons: Mapping[str, Path]
-    pip: Pip
     solver: Solver
 
     def venv(self, torch: Torch) -> Path:
@@ -80,12 +79,11 @@ class Torches:
         # Apart, since an index of PyTorch's need not have the others. Early releases of
         # torch.compile import setuptools, and do not require it.
         lists = torch.arguments, ["pytest", "hypothesis", "setuptools"]
+        pip = Pip(self.solver.network)
         try:
             if python.is_relative_to(self.folder) and not is_made(python.parents[1]):
                 records = self.solver.solve([f"python {torch.python}.*"], self.solver.machine)
                 provide(python.parents[1], [CondaInstall(self.solver, records)], log)
-            provide(
-                self.venv(torch), [Venv(python), *(PipInstall(self.pip, a) for a in lists)], log
-            )
+            provide(self.venv(torch), [Venv(python), *(PipInstall(pip, a) for a in lists)], log)
         except UnavailableError as error:
             raise SuiteError(f"torch {torch.version} does not install: {error}") from error

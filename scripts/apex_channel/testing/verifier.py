@@ -13,15 +13,15 @@ from packaging.version import Version
 from rattler import RepoDataRecord
 
 from apex_channel.build.audit.package import Environment
-from apex_channel.build.run import Run
-from apex_channel.build.scheduler import Step
-from apex_channel.channel.results import Verification, add_results
+from apex_channel.build.scheduler import Run, Step
+from apex_channel.channel.catalog import make_trial, timestamp
+from apex_channel.channel.packages import spec_name
+from apex_channel.channel.results import add_results
 from apex_channel.channel.targets import Target
 from apex_channel.channel.variant import Variant
 from apex_channel.net.pip import Pip
 from apex_channel.net.solver import Unsolvable, with_cuda_driver
 from apex_channel.plan.pythons import PYTHONS
-from apex_channel.plan.recipes import spec_name
 from apex_channel.plan.upstream import PYTORCH, downloads_of, python_of
 from apex_channel.testing.installers import CondaInstall, Installer, PipInstall
 from apex_channel.testing.machine import Host
@@ -174,14 +174,13 @@ class Verifier:
 
 def record(target: Target, releases: list[Release], trials: list[Trial]) -> None:
     """A Python that does not solve, or a machine that lacks a GPU, says nothing of a package."""
-    files = {
-        one.variant.id: [f"{p.subdir}/{p.file_name}" for p in one.packages] for one in releases
-    }
+    packages, now = {one.variant.id: one.packages for one in releases}, timestamp()
     results = [
-        Verification(one.variant.id, file, one.python, one.gpu, one.tests, passed=not one.error)
+        (one.variant.id, f"{package.subdir}/{package.file_name}", trial)
         for one in trials
         if not one.obstacle and not one.lacked_gpu
-        for file in files[one.variant.id]
+        for trial in [make_trial("verify", one.python, one.gpu, now, one.tests, not one.error)]
+        for package in packages[one.variant.id]
     ]
     add_results(target, results)
 

@@ -12,8 +12,7 @@ from functools import partial
 
 from packaging.version import Version
 
-from apex_channel.build.run import Attempt
-from apex_channel.build.scheduler import Step
+from apex_channel.build.scheduler import Attempt, Step
 from apex_channel.build.sdist import build_sdist
 from apex_channel.channel import passed_wheels
 from apex_channel.channel.passed_wheels import offer_wheel

@@ -4,29 +4,20 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from apex_channel import SOURCES
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import emptied, locked, scratch_folder
 
-CHANNEL_NAME = "apex-channel"
+CHANNEL_NAME, DEFAULT_OUTPUT = "apex-channel", "output"
 
 
-@dataclass(frozen=True)
 class Project:
     """A folder that holds variants/ and recipes/."""
 
-    root: Path
-
-    @property
-    def variants(self) -> Path:
-        return self.root / "variants"
-
-    @property
-    def recipes(self) -> Path:
-        return self.root / "recipes"
+    def __init__(self, root: Path) -> None:
+        self.root, self.variants, self.recipes = root, root / "variants", root / "recipes"
 
     def recipe_files(self) -> list[Path]:
         return sorted(self.recipes.glob("*/recipe.yaml"))
@@ -45,68 +36,22 @@ def find_project(given: Path | None) -> Project:
     )
 
 
-@dataclass(frozen=True)
 class Output:
     """The output folder."""
 
-    root: Path
-
-    @property
-    def channel(self) -> Path:
-        return self.root / CHANNEL_NAME
-
-    @property
-    def packages(self) -> Path:
-        return self.root / "packages"
-
-    @property
-    def passes(self) -> Path:
-        return self.root / "passed"
-
-    @property
-    def package_cache(self) -> Path:
-        return self.root / "package-cache"
-
-    @property
-    def compiler_cache(self) -> Path:
-        return self.root / "compiler-cache"
-
-    @property
-    def torch_cache(self) -> Path:
-        return self.root / "torch-cache"
-
-    @property
-    def clients(self) -> Path:
-        return self.root / "clients"
-
-    @property
-    def wheels(self) -> Path:
-        return self.root / "wheels"
-
-    @property
-    def wheels_report(self) -> Path:
-        return self.root / "wheels.json"
-
-    @property
-    def caches(self) -> list[Path]:
-        return [self.package_cache, self.compiler_cache, self.torch_cache, self.clients]
-
-    @property
-    def work(self) -> Path:
-        return self.root / ".work"
-
-    @property
-    def disposable(self) -> list[Path]:
-        """The folders whose contents the driver may delete."""
-        return [self.packages, *self.caches, self.work]
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.json"
-
-    @property
-    def verification(self) -> Path:
-        return self.root / "verify"
+    def __init__(self, root: Path) -> None:
+        self.root, self.channel = root, root / CHANNEL_NAME
+        self.packages, self.wheels, self.passes = (
+            root / "packages",
+            root / "wheels",
+            root / "passed",
+        )
+        self.report, self.wheels_report = root / "report.json", root / "wheels.json"
+        self.verification, self.work = root / "verify", root / ".work"
+        self.package_cache, self.compiler_cache = root / "package-cache", root / "compiler-cache"
+        self.torch_cache, self.clients = root / "torch-cache", root / "clients"
+        self.caches = [self.package_cache, self.compiler_cache, self.torch_cache, self.clients]
+        self.disposable = [self.packages, *self.caches, self.work]  # The driver may empty these.
 
     @property
     def is_used(self) -> bool:

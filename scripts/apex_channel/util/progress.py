@@ -1,5 +1,7 @@
 """Shows the steps of a run: live on a terminal, as plain lines in a pipe."""
 
+import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -11,11 +13,22 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from apex_channel.util import logs
 from apex_channel.util.errors import AuditError, DriverError
 from apex_channel.util.files import display
 
 PIPE_WIDTH = 200
+MAX_LINES = 30
+MAX_LINE_LENGTH = 300
+LINES_AFTER_A_FAULT = 3
+ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+# As compilers, the linker, CMake, the shell, Python and pytest report a cause.
+FAULT = re.compile(
+    r"\b(error|ERROR|fatal)( #\S+)? *:|undefined reference|cannot find -l|CMake Error"
+    r"|command not found|No such file or directory|No space left|\bKilled\b|Segmentation fault"
+    r"|\w+(Error|Exception):|^E {3}|^(FAILED|ERROR) "
+)
+# What follows is advice on a build folder that is gone by then.
+BUILDERS_EPILOGUE = b"[ERROR] Script execution failed"
 
 
 def make_console() -> Console:
@@ -80,7 +93,7 @@ class Progress:
 
     def _fail(self, headline: str, error: DriverError, log: Path | None) -> None:
         # An audit's message is complete, and its log holds only the list of packages.
-        lines = logs.excerpt(log) if log and not isinstance(error, AuditError) else []
+        lines = excerpt(log) if log and not isinstance(error, AuditError) else []
         lines += str(error).splitlines()
         if log:
             with log.open("a", encoding="utf-8") as file:
@@ -94,6 +107,29 @@ class Progress:
         rows: list[Spinner | Text] = []
         for title, (started, log, spinner) in self._running.copy().items():
             spinner.text = Text(f"{title} {duration(time.monotonic() - started)}")
-            latest = logs.last_line(log).strip() if log else ""
+            latest = last_line(log).strip() if log else ""
             rows += [spinner, Text(f"  {latest}", "dim", no_wrap=True, overflow="ellipsis")]
         return Group(*rows)
+
+
+def excerpt(log: Path) -> list[str]:
+    """The first faults, each with the lines after it; the log's end if none is recognised."""
+    lines = _clean_lines(log.read_bytes().partition(BUILDERS_EPILOGUE)[0])
+    chosen = {
+        shown
+        for number, line in enumerate(lines)
+        if FAULT.search(line)
+        for shown in range(number, min(number + LINES_AFTER_A_FAULT + 1, len(lines)))
+    }
+    return [lines[number] for number in sorted(chosen)[:MAX_LINES]] or lines[-MAX_LINES:]
+
+
+def last_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        return "".join(_clean_lines(file.read())[-1:])
+
+
+def _clean_lines(data: bytes) -> list[str]:
+    lines = (ESCAPE_SEQUENCE.sub("", line) for line in data.decode(errors="replace").splitlines())
+    return [line.rstrip()[:MAX_LINE_LENGTH] for line in lines if line.strip()]

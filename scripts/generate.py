@@ -4,12 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from packaging.version import Version
 
 from apex_channel.channel.variant import Variant
-from apex_channel.cli import make_parser
+from apex_channel.cli.parser import COMMANDS, Argument
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.errors import DriverError, InputError
 from apex_channel.util.layout import Project, find_project
@@ -20,6 +19,7 @@ INTRODUCTION = """\
 # Commands
 
 Run each as `pixi run COMMAND`, or as `apex-channel COMMAND` where pip has installed the driver.
+An option that is shown with `...` may be repeated.
 <!-- `pixi run reference` writes this page from the driver's parser. -->
 """
 START, END = "<!-- `pixi run variant-table` writes this table. -->\n", "<!-- End of the table. -->"
@@ -59,23 +59,14 @@ def generate(project: Project) -> dict[Path, str]:
 def _reference() -> Iterator[str]:
     """An option that an earlier command has, with the same meaning, is only named."""
     yield INTRODUCTION
-    commands: Any = make_parser()._actions[-1]  # argparse has no public way to list them.
-    first: dict[tuple[str, str], str] = {}
-    for command in commands._choices_actions:
-        yield f"## {command.dest}\n\n{command.help[0].upper()}{command.help[1:]}.\n"
-        rows, same = ["| Argument | Meaning |", "|---|---|"], []
-        for action in commands.choices[command.dest]._actions[1:]:
-            value = action.metavar or "\\|".join(action.choices or [action.dest.upper()])
-            form = " ".join(
-                filter(None, [", ".join(action.option_strings), action.nargs != 0 and value])
-            )
-            text = action.help % vars(action)
-            if (owner := first.setdefault((form, text), command.dest)) == command.dest:
-                rows.append(f"| `{form}` | {text} |")
-            else:
-                same.append(f"[`{form.split()[0].rstrip(',')}`](#{owner})")
-        yield from [*rows, ""] if rows[2:] else []
-        yield from [f"It takes {', '.join(same)} as above.\n"] if same else []
+    first: dict[Argument, str] = {}
+    for name, command in COMMANDS.items():
+        yield f"## {name}\n\n{command.help[0].upper()}{command.help[1:]}.\n"
+        own = [one for one in command.arguments if first.setdefault(one, name) == name]
+        rows = [f"| `{one.form}` | {one.help} |" for one in own]
+        yield from ["| Argument | Meaning |", "|---|---|", *rows, ""] if own else []
+        if links := [f"[`{a.names[0]}`](#{first[a]})" for a in command.arguments if a not in own]:
+            yield f"It takes {', '.join(links)} as above.\n"
 
 
 def _architectures(variant: Variant) -> str:
