@@ -10,13 +10,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from apex._ops import ops as _ops
-from apex.mlp._layers import split as _split
+from apex.mlp import _layers
 
 
 def forward(use_bias: int, activation: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return y, then the outputs of the layers before the last."""
-    *hidden, y = _ops.mlp_forward.default(*_split(use_bias, inputs), activation)
+    *hidden, y = _layers.outputs_of(*_layers.split(use_bias, inputs), activation)
     return [y, *hidden]
 
 
@@ -24,6 +23,6 @@ def backward(
     use_bias: int, activation: int, dy: Tensor, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """Return a gradient for each of `inputs`. `outputs` is what `forward` returned."""
-    x, weights, _ = _split(use_bias, inputs)
+    x, weights, _ = _layers.split(use_bias, inputs)
     in_order = [*outputs[1:], *outputs[:1]]
-    return _ops.mlp_backward.default(dy, x, weights, in_order, activation, [True] * len(inputs))
+    return _layers.gradients(dy, x, weights, in_order, activation, [True] * len(inputs))

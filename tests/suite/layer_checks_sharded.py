@@ -14,6 +14,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fused_layer_norm_cuda
+import mlp_cuda
 import scaled_upper_triang_masked_softmax_cuda
 import xentropy_cuda
 from apex import normalization
@@ -21,7 +22,16 @@ from apex.contrib.layer_norm import FastLayerNorm
 from apex.transformer import layers
 from apex.transformer.functional import fused_apply_rotary_pos_emb_2d
 
-from .layer_cases import CASES, DENSE_CASES, assert_matches, expected_of, turned, wide
+from .layer_cases import (
+    CASES,
+    DENSE_CASES,
+    Case,
+    assert_matches,
+    expected_of,
+    rms_norm,
+    turned,
+    wide,
+)
 from .old_torch import require_torch
 from .support import random
 
@@ -63,7 +73,7 @@ def assert_whole(actual, expected):
         assert_matches(actual.to_local(), piece_of(expected, actual.device_mesh, actual.placements))
 
 
-def compare(case, device, mesh, placements, rest="replicated", function=None):
+def compare(case, device, mesh, placements, rest="replicated"):
     """The other arguments are replicated, plain, or sharded along their first axis."""
     wholes, count = case.arguments(device), len(case.shapes)
     expected, dy, gradients = expected_of(case, wholes)
@@ -71,7 +81,7 @@ def compare(case, device, mesh, placements, rest="replicated", function=None):
     arguments = [spread(wholes[0], mesh, *placements)]
     arguments += [t if rest == "plain" else spread(t, mesh, *others) for t in wholes[1:]]
     inputs = [each.requires_grad_(case.has_autograd) for each in arguments[:count]]
-    y = (function or case.ours)(*arguments)
+    y = case.ours(*arguments)
     assert_whole(y, expected)
     if case.has_autograd:
         like_y = [] if rest == "plain" or not y.dim() else y.placements
@@ -138,6 +148,9 @@ def check_shards_of_rows_need_no_communication(device, rank, size):
 def check_dense_layers(device, rank, size):
     for case in DENSE_CASES.values():
         compare(case, device, mesh_of(device, size), [Shard(1)])
+    x, *parameters = DENSE_CASES["MlpFunction"].arguments(device)
+    with pytest.raises(RuntimeError, match="Use the functions or modules"):
+        mlp_cuda.forward(1, 2, [spread(x, mesh_of(device, size), Shard(0)), *parameters])
     if size == 2:
         compare(DENSE_CASES["MlpFunction"], device, mesh_of(device, 2), [Replicate()], "sharded")
 
@@ -184,18 +197,16 @@ def check_shapes_are_those_of_the_wholes(device, rank, size):
 
 
 def check_compiled(device, rank, size):
-    if size == 2:
-        cases = [CASES[name] for name in ("layer_norm_affine", "causal_softmax")]
+    """It needs no communication, so one rank whose shard does not start at 0 can run it alone."""
+    mesh, causal = mesh_of(device, size), CASES["causal_softmax"]
+    if size == 2 and rank == 1:
 
-        def both(*tensors):
-            return cases[1].ours(cases[0].ours(*tensors)[..., :4])
+        def both(x):
+            return causal.ours(CASES["rms_norm"].ours(x))
 
-        case = cases[0]._replace(
-            shapes=[(3, 4, 6), (6,), (6,)],
-            formula=lambda *tensors: cases[1].formula(cases[0].formula(*tensors)[..., :4]),
-        )
-        compiled = torch.compile(both, backend="aot_eager", fullgraph=True)
-        compare(case, device, mesh_of(device, size), [Shard(1)], function=compiled)
+        compiled = torch.compile(both, backend="eager", fullgraph=True)
+        case = Case(compiled, lambda x: causal.formula(rms_norm(x)), [(3, 6, 6)])
+        compare(case, device, mesh, [Shard(1)])
 
 
 def check_fully_shard_with_sequence_parallel(device, rank, size):

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops import ops
-from apex.mlp._layers import NONE, gradients
+from apex.mlp._layers import NONE, gradients, outputs_of
 
 
 def dense(x: Tensor, weight: Tensor, biases: list[Tensor]) -> Tensor:
-    return ops.mlp_forward.default(x, [weight], biases, NONE)[0]
+    return outputs_of(x, [weight], biases, NONE)[0]
 
 
 def dense_gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex._compat import get_autocast_dtype, is_autocast_enabled, is_compiling
-from apex._dispatch import Axes, Layer, is_special, is_wrapped, leading
+from apex._dispatch import Axes, Layer, is_ordinary, is_special, is_wrapped, leading
 from apex._ops import operator, ops
 from apex._ops.mlp import NONE, RELU, check_activation
 
@@ -89,6 +89,22 @@ def wanted_of(ctx: Any, *args: object) -> list[bool]:
     return list(ctx.needs_input_grad)
 
 
+def _refuse_wrapped(input: Tensor) -> None:
+    if not is_ordinary(input) and is_wrapped(input):
+        raise RuntimeError(
+            "The separate passes of a dense layer take no DTensor or nested tensor. Use the "
+            "functions or modules of apex.fused_dense or apex.mlp."
+        )
+
+
+def outputs_of(
+    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], activation: int
+) -> list[Tensor]:
+    """Return each layer's output, without autocast or autograd."""
+    _refuse_wrapped(input)
+    return ops.mlp_forward.default(input, weights, biases, activation)
+
+
 def gradients(
     grad: Tensor,
     input: Tensor,
@@ -98,5 +114,6 @@ def gradients(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Return the gradients of the input, the weights and the biases, or None where not wanted."""
+    _refuse_wrapped(input)
     found = iter(ops.mlp_backward.default(grad, input, weights, outputs, activation, wanted))
     return [next(found) if flag else None for flag in wanted]

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from apex._dispatch import RoutedFunction
-from apex._ops import ops
 from apex.mlp import _layers
 
 
@@ -31,7 +30,7 @@ class MlpFunction(RoutedFunction):
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
         input, weights, biases = _layers.autocast(*_layers.split(bias, args))
-        outputs = ops.mlp_forward.default(input, weights, biases, activation)
+        outputs = _layers.outputs_of(input, weights, biases, activation)
         needed = outputs[:-1] if activation == _layers.NONE else outputs
         ctx.save_for_backward(input, *weights, *needed)
         ctx.layers, ctx.activation = len(weights), activation
