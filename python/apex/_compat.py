@@ -37,14 +37,7 @@ def is_functionalized() -> bool:
 
 
 HAS_DTENSOR = not torch_is_before(2, 5)
-
-if torch_is_before(2, 5):
-
-    def are_transforms_active() -> bool:
-        return not is_compiling() and torch._C._are_functorch_transforms_active()
-
-else:
-    are_transforms_active = torch._C._are_functorch_transforms_active
+are_transforms_active = torch._C._are_functorch_transforms_active
 
 if torch_is_before(2, 4):
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from apex._ops import ops
 from apex.normalization import fused_layer_norm as norms
 
-from .layer_cases import ALL_CASES, CASES, assert_matches, expected_of, wide
+from .layer_cases import ALL_CASES, CASES, assert_matches, expected_of, layer_norm, wide
 from .old_torch import require_torch
 from .support import random
 
@@ -195,6 +195,18 @@ def test_export(device):
     check_together(
         device, names, lambda model, x: torch.export.export(model, (x,), strict=False).module()
     )
+
+
+def test_layers_compile_into_one_graph_after_another_operation(device):
+    norm = norms.FusedLayerNorm(6, device=device)
+
+    def model(x):
+        return norms.fused_rms_norm(norm(x.sin()), (6,), 1e-5)
+
+    x = random((3, 5, 6), device=device)
+    expected = CASES["rms_norm"].formula(layer_norm(wide(x).sin()))
+    with torch.no_grad():
+        assert_matches(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
 
 
 def test_a_compiled_vmap(device):

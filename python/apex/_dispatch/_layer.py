@@ -9,17 +9,21 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-from apex._compat import HAS_DTENSOR, are_transforms_active, is_in_dynamo
+from apex._compat import HAS_DTENSOR, are_transforms_active, is_in_dynamo, torch_is_before
 from apex._dispatch._axes import Axes
 from apex._dispatch._nested import on_values
 from apex._dispatch._transforms import transformed
 from apex._exporting import is_exporting
 
 Function = Callable[..., Any]
+# It cannot tell a tensor's type, so all that it traces counts as ordinary.
+_HAS_OLD_DYNAMO = torch_is_before(2, 5)
 
 
 def is_ordinary(x: Any) -> bool:
     """A quick test of a layer's first argument: if true, `Layer.run` serves."""
+    if _HAS_OLD_DYNAMO and is_in_dynamo():
+        return True
     return (
         (type(x) is Tensor or type(x) is Parameter)
         # Dynamo takes only the jagged kind, a subclass, and may not read this in a backward.
@@ -35,7 +39,7 @@ def is_dtensor(x: Any) -> bool:
 
 
 def is_wrapped(x: Any) -> bool:
-    if not isinstance(x, Tensor) or (type(x) is Tensor and is_in_dynamo()):
+    if not isinstance(x, Tensor) or (is_in_dynamo() and (_HAS_OLD_DYNAMO or type(x) is Tensor)):
         return False
     return is_dtensor(x) or x.is_nested
 

@@ -97,7 +97,7 @@ class GroupNorm(nn.Module):
                 f"GroupNorm: the input has shape {list(input.shape)}, but must have shape "
                 f"[batch, {self.num_channels}, ...]. Channels-last is a matter of strides only."
             )
-        run = _layer.call if type(input) is not Tensor and is_wrapped(input) else _run
+        run = _layer.call if is_wrapped(input) else _run
         return run(input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act))
 
     def extra_repr(self) -> str:
