@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -72,7 +73,8 @@ class Machine:
 def read_text(path: Path) -> str:
     """Return "" for a file that cannot be read."""
     with suppress(OSError):
-        return path.read_bytes().decode("utf-8-sig", errors="replace")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data), errors="replace")
     return ""
 
 
