@@ -13,7 +13,7 @@ from benchmarks import (
 )
 from benchmarks.case import Case
 from benchmarks.layers import mlp_case, norm_case
-from benchmarks.optimizers import MODELS, list_case, master_cases
+from benchmarks.optimizers import MODELS, dtensor_case, list_case, master_cases
 
 GPT2, SMALL = MODELS
 FAMILIES = (
@@ -33,6 +33,7 @@ def standard_cases() -> list[Case]:
         list_case("Adam", SMALL, 9582, wall_calls=10),
         list_case("SGD", SMALL, 3414, wall_calls=10),
         list_case("clip_grad_norm_", SMALL, 4621, wall_calls=10),
+        dtensor_case(),
         norm_case(False, False, 128, 1024, 123, wall_calls=500),
         norm_case(False, True, 128, 1024, 711, wall_calls=200),
         mlp_case([480, 1024, 1024, 512, 256, 1], 1024, 1153),
@@ -79,15 +80,19 @@ def sweep_cases() -> list[Case]:
 def cpu_cases() -> list[Case]:
     """Return the optimizers and norms that torch has too."""
     dtypes = torch.float32, torch.bfloat16
-    return [
-        list_case(job, model, None, calls, "cpu", dtype)
-        for job in ("Adam", "SGD", "Adagrad", "clip_grad_norm_")
-        for model, calls in ((GPT2, 1), (SMALL, 2))
-        for dtype in dtypes
-    ] + [
-        norm_case(rms, backward, rows, 1024, None, dtype, calls, "cpu")
-        for rms in (False, True)
-        for backward in (False, True)
-        for rows, calls in ((128, 100), (4096, 5))
-        for dtype in dtypes
-    ]
+    return (
+        [
+            list_case(job, model, None, calls, "cpu", dtype)
+            for job in ("Adam", "SGD", "Adagrad", "clip_grad_norm_")
+            for model, calls in ((GPT2, 1), (SMALL, 2))
+            for dtype in dtypes
+        ]
+        + [
+            norm_case(rms, backward, rows, 1024, None, dtype, calls, "cpu")
+            for rms in (False, True)
+            for backward in (False, True)
+            for rows, calls in ((128, 100), (4096, 5))
+            for dtype in dtypes
+        ]
+        + [dtensor_case("cpu")]
+    )

@@ -1,11 +1,13 @@
 """The optimizers and other operators on lists of tensors."""
 
+import atexit
 from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, optim
 
 import amp_C
@@ -107,6 +109,31 @@ def list_case(
 
     name = f"{job}, {model}" + ("" if dtype == torch.float32 else f" {dtype_name(dtype)}")
     return Case(name, prepare, bytes_each * sum(map(prod, MODELS[model])), apex_on_h100, wall_calls)
+
+
+def dtensor_case(device: str = "cuda") -> Case:
+    """One rank's share of a sharded model. Its step needs no other rank."""
+    count, shape = 300, (32, 32)
+
+    def prepare() -> Contenders:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import DTensor, Shard
+
+        if not dist.is_initialized():
+            backend = "nccl" if device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            atexit.register(dist.destroy_process_group)
+        mesh = init_device_mesh(device, (1,))
+
+        def shard() -> Tensor:
+            return DTensor.from_local(torch.randn(shape, device=device), mesh, [Shard(0)])
+
+        params = [shard() for _ in range(count)]
+        for param in params:
+            param.grad = shard()
+        return JOBS["Adam"][0](params)
+
+    return Case(f"Adam, {count} DTensors", prepare, 28 * count * prod(shape), wall_calls=10)
 
 
 def master_cases() -> list[Case]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apex.optimizers._batches import Group
 from apex.optimizers._masters import Masters
+from apex.optimizers._model_view import teach_distributed_checkpoint
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
@@ -70,7 +71,16 @@ class MasterWrapper(OptimizerWrapper):
     """Has put master weights in place of the wrapped optimizer's 16-bit parameters."""
 
     _wrapped_name = "optimizer"
+    _has_masters_in_groups = True
     optimizer: Any
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+        teach_distributed_checkpoint()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        teach_distributed_checkpoint()
 
     def _weights(self) -> list[tuple[Tensor, Tensor]]:
         """Return each parameter with its master."""

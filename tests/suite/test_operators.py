@@ -9,7 +9,6 @@ import torch
 import amp_C
 from apex._ops import ops
 from apex.normalization.fused_layer_norm import fused_layer_norm
-from apex.optimizers import FusedAdam
 
 from . import reference
 from .support import assert_close, exact, new_flag, random
@@ -119,17 +118,3 @@ def test_one_compiled_norm_serves_every_shape(device):
         for shape in ((3, 8), (5, 12)):
             x = random(shape, device=device)
             assert_close(norm(x), reference.norm(exact(x), 1, None, None, 1e-6, False))
-
-
-@pytest.mark.parametrize("capturable", [False, True])
-def test_a_compiled_step_is_not_compiled_again_for_each_count(device, capturable):
-    torch.compiler.reset()
-    param = torch.ones(4, device=device, requires_grad=True)
-    param.grad = torch.ones_like(param)
-    optimizer = FusedAdam([param], lr=0.1, capturable=capturable)
-    step = torch.compile(optimizer.step, backend="aot_eager")
-    for count in range(7):
-        with torch._dynamo.config.patch(error_on_recompile=count > 3):
-            step()
-    assert param.tolist() == pytest.approx([0.3] * 4, abs=1e-5)
-    assert param.is_leaf

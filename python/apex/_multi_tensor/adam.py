@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from apex._multi_tensor._arguments import Number, TensorLists, check_last_length, check_lists
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 
-_adam = operator("adam")
-_adam_capturable = operator("adam_capturable")
+_adam = list_operator("adam")
+_adam_capturable = list_operator("adam_capturable")
 
 
 def multi_tensor_adam(

@@ -11,12 +11,12 @@ from apex._multi_tensor._arguments import (
     on_host_or_device,
     with_copies,
 )
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 
-_lamb = operator("lamb")
-_lamb_mp = operator("lamb_mp")
-_lamb_stage1 = operator("lamb_stage1")
-_lamb_stage2 = operator("lamb_stage2")
+_lamb = list_operator("lamb")
+_lamb_mp = list_operator("lamb_mp")
+_lamb_stage1 = list_operator("lamb_stage1")
+_lamb_stage2 = list_operator("lamb_stage2")
 
 
 def multi_tensor_lamb(

@@ -11,12 +11,12 @@ from apex._multi_tensor._arguments import (
     on_host_or_device,
     with_copies,
 )
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 
-_sgd = operator("sgd")
-_lars = operator("lars")
-_adagrad = operator("adagrad")
-_novograd = operator("novograd")
+_sgd = list_operator("sgd")
+_lars = list_operator("lars")
+_adagrad = list_operator("adagrad")
+_novograd = list_operator("novograd")
 
 
 def multi_tensor_sgd(

@@ -10,14 +10,14 @@ from apex._multi_tensor._arguments import (
     check_lists,
     on_host_or_device,
 )
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 
-_scale = operator("scale")
-_axpby = operator("axpby")
-_l2norm = operator("l2norm")
-_l2norm_scale = operator("l2norm_scale")
-_unscale_l2norm = operator("unscale_l2norm")
-_update_scale = operator("update_scale_hysteresis")
+_scale = list_operator("scale")
+_axpby = list_operator("axpby")
+_l2norm = list_operator("l2norm")
+_l2norm_scale = list_operator("l2norm_scale")
+_unscale_l2norm = list_operator("unscale_l2norm")
+_update_scale = list_operator("update_scale_hysteresis")
 
 
 def multi_tensor_scale(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from apex._ops._settings import moments, step_count
 _G, _P, _M, _V, _COPY = range(5)
 # Sharded parameters have their norms summed between the passes.
 FIRST_PASS, SECOND_PASS, BOTH_PASSES = 1, 2, 3
+# Does that in place, for the functions of amp_C. No operator has this argument.
+Between = Optional[Callable[[Tensor], None]]
 
 
 @define(
@@ -71,7 +73,7 @@ def lamb_step(
         lists.write_back()
 
 
-def _both_passes(lists: Lists, update: Any, lr: Any, use_nvlamb: bool) -> None:
+def _both_passes(lists: Lists, update: Any, lr: Any, use_nvlamb: bool, between: Between) -> None:
     """The update overwrites the gradient."""
     if lists.is_meta:
         return
@@ -79,6 +81,8 @@ def _both_passes(lists: Lists, update: Any, lr: Any, use_nvlamb: bool) -> None:
     both = norms.data_ptr(), norms.data_ptr() + 4 * lists.slots
     update.parameter_norms, update.update_norms = both
     lists.apply("apex_lamb_update", update, lists=(_G, _P, _M, _V, _G))
+    if between:
+        between(norms)
     adapts = use_nvlamb or update.moments.weight_decay != 0
     chosen = (_P, _G, _COPY) if lists.count > _COPY else (_P, _G)
     lists.apply("apex_lamb_apply", _abi.LambApply(lr, *both, adapts, update.skip), lists=chosen)
@@ -110,6 +114,7 @@ def lamb(
     device_norm: Tensor | None,
     max_grad_norm: float,
     use_nvlamb: bool,
+    between: Between = None,
 ) -> None:
     lists = Lists("multi_tensor_lamb", "wwww", g, p, m, v, beside=flag)
     update = _abi.LambUpdate(
@@ -121,7 +126,7 @@ def lamb(
         inv_scale=_abi.Scalar(1),
         flag=lists.flag(flag),
     )
-    _both_passes(lists, update, _abi.Scalar(lr), use_nvlamb)
+    _both_passes(lists, update, _abi.Scalar(lr), use_nvlamb, between)
 
 
 @define(
@@ -150,6 +155,7 @@ def lamb_mp(
     max_grad_norm: Tensor,
     use_nvlamb: bool,
     inv_scale: Tensor,
+    between: Between = None,
 ) -> None:
     lists = Lists("multi_tensor_lamb_mp", "wwwww", g, p, m, v, *if_given(copies), beside=flag)
     update = _abi.LambUpdate(
@@ -161,7 +167,7 @@ def lamb_mp(
         inv_scale=_abi.Scalar(0, lists.scalar("inv_scale", inv_scale)),
         skip=lists.flag(flag),
     )
-    _both_passes(lists, update, _abi.Scalar(0, lists.scalar("lr", lr)), use_nvlamb)
+    _both_passes(lists, update, _abi.Scalar(0, lists.scalar("lr", lr)), use_nvlamb, between)
 
 
 @define(

@@ -223,7 +223,8 @@ def adagrad(
 @define(
     "(Tensor(a!) flag, Tensor[] g, Tensor(b!)[] p, Tensor(c!)[] m, Tensor(d!) norms, float lr,"
     " float beta1, float beta2, float eps, SymInt step, bool bias_correction,"
-    " float weight_decay, bool grad_averaging, int decay_mode, int norm_type) -> ()"
+    " float weight_decay, bool grad_averaging, int decay_mode, int norm_type,"
+    " bool advances=True) -> ()"
 )
 def novograd(
     flag: Tensor,
@@ -241,7 +242,9 @@ def novograd(
     grad_averaging: bool,
     mode: int,
     norm_type: int,
+    advances: bool = True,
 ) -> None:
+    """Without `advances`, the caller has moved the running norms."""
     if norm_type not in (0, 2):
         raise RuntimeError(
             f"multi_tensor_novograd: norm_type is {norm_type}. "
@@ -254,5 +257,6 @@ def novograd(
         moments(lists.op, beta1, beta2, eps, mode, corrected, decay),
         *(grad_averaging, lr, step_count(lists, step, corrected), address),
     )
-    lists.apply("apex_running_norms", running, lists=(0,))
+    if advances:
+        lists.apply("apex_running_norms", running, lists=(0,))
     lists.apply("apex_novograd", settings)

@@ -29,7 +29,8 @@ class Pair:
             master = nn.Parameter(new_master(param).copy_(values.detach()), param.requires_grad)
             vars(master).update(vars(param))
         self.param, self.master = param, master
-        precise[param] = self.master.detach()
+        if not param.is_meta:  # a weak reference would keep `to_empty` from swapping it
+            precise[param] = self.master.detach()
         self.optimizers = 0
         self.shown: ShownGradients | None = None
         # The model's gradient and its version when last seen. Weak, so that zero_grad frees it.

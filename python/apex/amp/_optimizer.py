@@ -20,6 +20,7 @@ from apex.amp._masters import Pair, follow_grads
 from apex.amp._precision import precise, replicas_differ
 from apex.amp.scaler import LossScaler
 from apex.optimizers._masters import Masters, check_saved, load_saved, swap_in
+from apex.optimizers._model_view import teach_distributed_checkpoint
 
 Method = Callable[..., Any]
 MASTERS_KEY = "amp_master_params"
@@ -98,6 +99,8 @@ class Stash:
     def has_masters(self) -> bool:
         return bool(self._pairs)
 
+    _has_masters_in_groups = has_masters
+
     @property
     def all_fp16_params(self) -> list[Tensor]:
         return [param for param in self.model_params() if param.dtype in _16_BIT]
@@ -122,6 +125,7 @@ class Stash:
 
     def _add_masters(self) -> None:
         assert self._shared is not None
+        teach_distributed_checkpoint()
         self._reconcile()
         masters = {}
         for param in self._params():
@@ -336,6 +340,8 @@ def _copy(
 ) -> Stash:
     stash = Stash(optimizer)
     stash.loss_scalers = scalers
+    if has_masters:
+        teach_distributed_checkpoint()
     for param, master in weights:
         stash._pairs[master] = pair = Pair(param, master)
         pair.optimizers = 1

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from apex._multi_tensor.shards import local_of
+
 # A 16-bit parameter's fp32 values: its master, or until it has one a copy on the CPU.
 precise = WeakIdKeyDictionary()
 
@@ -50,7 +52,7 @@ def take_loaded_digits(module: nn.Module, state: dict[str, Any], prefix: str, *_
 
 
 def _digest(tensors: Iterable[Tensor], bits: torch.dtype) -> str:
-    return str(hash(tuple(int(tensor.detach().view(bits).sum()) for tensor in tensors)))
+    return str(hash(tuple(int(local_of(tensor).detach().view(bits).sum()) for tensor in tensors)))
 
 
 def replicas_differ(params: list[Tensor], masters: list[Tensor]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from apex._autocast_utils import _16_BIT
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 from apex._optimizer_wrapper import MasterWrapper
 from apex.fp16_utils.fp16util import clip_grad_norm
 from apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler, checked_scale
@@ -21,7 +21,7 @@ from apex.optimizers._masters import check_saved, follow_device, load_saved, new
 _PLAIN_KEYS = "dynamic_loss_scale", "overflow", "first_closure_call_this_step"
 _KEYS = "loss_scaler", *_PLAIN_KEYS, "optimizer_state_dict", "fp32_from_fp16"
 
-_scale_lists = operator("scale")
+_scale_lists = list_operator("scale")
 
 
 def _scale(pairs: Iterable[tuple[Tensor, Tensor]], factor: float) -> list[Tensor]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from apex._compat import torch_is_before
+from apex._multi_tensor.shards import has_dtensor, shards_of
+from apex._multi_tensor.spanning import agree
 from apex.fp16_utils.fp16util import to_python_float
 
 __all__ = ["DynamicLossScaler", "LossScaler", "to_python_float"]
@@ -73,10 +75,15 @@ class DynamicLossScaler(_Scaler):
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
         """Return whether a gradient holds inf or NaN. The host waits once for each device."""
         verdicts: dict[torch.device, list[Tensor]] = {}
-        for grad in (param.grad for param in params if param.grad is not None):
+        grads = [param.grad for param in params if param.grad is not None]
+        grads, spreads = shards_of("has_overflow", grads) if has_dtensor(grads) else (grads, [])
+        for grad in grads:
             values = grad.coalesce().values() if grad.is_sparse else grad
             verdicts.setdefault(grad.device, []).append(values.isfinite().all())
-        return not all(torch.stack(finite).all() for finite in verdicts.values())
+        found = not all(torch.stack(finite).all() for finite in verdicts.values())
+        flag = torch.tensor(found, dtype=torch.int32, device="cpu")
+        agree(flag, spreads)
+        return bool(flag)
 
     @staticmethod
     def _has_inf_or_nan(x: Tensor) -> bool:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from apex import _fast
 from apex._compat import is_compiling, outside_old_graphs
+from apex._multi_tensor.shards import Shards, has_dtensor
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers import _checkpoints, _counts
-from apex.optimizers._batches import Batch, Group, State, Work, divide
+from apex.optimizers._batches import Batch, Group, State, Work, divide, is_sharded, on_shards
 from apex.optimizers._scalars import WARM_UP, Packs, refuse_capture
 from apex.optimizers._settings import check_settings, check_whole_tensors, complete
 from apex.optimizers._step import Step
@@ -33,6 +34,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     _state_keys: tuple[str, ...] = ()
     # Whether the rule needs the number of the step.
     _counts_steps = False
+    # Whether `_update` also takes a vector of counts on the device.
+    _takes_device_counts = False
+    # The default of the groups' `maximize`.
+    _maximize = False
     # Whether a parameter's step depends on its norm, or its gradient's.
     _is_layerwise = False
     # The ids of the dicts in `state` that `_place_scalars` has seen.
@@ -47,7 +52,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Iterable[Any], defaults: Group, set_grad_none: bool) -> None:
         self._packs = Packs()
-        super().__init__(params, {**defaults, "maximize": False})
+        super().__init__(params, {**defaults, "maximize": self._maximize})
         self.set_grad_none = set_grad_none
         # Subclasses pass this as the flag of `amp_C` functions.
         devices = (p.device for group in self.param_groups for p in group["params"])
@@ -73,8 +78,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Closure = None) -> Any:
         """Update the parameters that have a gradient, and return the closure's loss."""
         loss = evaluate(closure)
-        self._step(self._gather(), Step(self), self._update)
+        self._run(lambda: self._step(self._gather(), Step(self), self._update))
         return loss
+
+    def _run(self, step: Callable[[], None]) -> None:
+        """Keep from torch.compile a step with DTensors, or one that would need a graph a count."""
+        # Whether or not it is tracing: it runs a frame that has no graph, and compiles its callees.
+        if (self._counts_steps and not self._takes_device_counts) or any(
+            has_dtensor(group["params"][:1]) for group in self.param_groups
+        ):
+            _outside_graphs(step)
+        else:
+            step()
 
     def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
         """Apply the rule. `count` is the number of this step, if the class counts them."""
@@ -83,11 +98,25 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _survey(self, step: Step, batches: list[Batch]) -> None:
         """Look at the batches of all groups, before any is updated."""
 
+    def _is_on_device(self) -> bool:
+        """Whether `lr` and the counts are always there."""
+        return False
+
     def _state_dtype(self, param: Tensor) -> torch.dtype:
         """16 bits would lose the squares of small gradients, and any slow decay."""
         return torch.promote_types(param.dtype, torch.float32)
 
     def _step(self, work: Work, step: Step, update: Callable[..., None]) -> None:
+        (self._step_shards if is_sharded(work) else self._step_groups)(work, step, update)
+
+    @torch._disable_dynamo
+    def _step_shards(self, work: Work, step: Step, update: Callable[..., None]) -> None:
+        shards = Shards(type(self).__name__)
+        self._step_groups(on_shards(work, shards), step, update)
+        step.finish()
+        shards.write_back()
+
+    def _step_groups(self, work: Work, step: Step, update: Callable[..., None]) -> None:
         self._survey(step, [batch for _, batches in work for batch in batches])
         # DeepSpeed puts parts of the model into the groups by turns.
         is_partial = len(self.state) > sum(len(group["params"]) for group in self.param_groups)
@@ -103,6 +132,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not self._counts_steps:
             for batch in batches:
                 update(batch, None)
+            return
+        if is_compiling() and self._takes_device_counts:
+            # A graph would hold a count on the host as a constant.
+            skip = step.skip(group["params"][0].device)
+            _counts.step_on_device(
+                self.state, self._packs, group, batches, is_partial, skip, update
+            )
             return
         for batch in batches if group["bias_correction"] else ():
             remedy = "Use FusedAdam(capturable=True) or FusedMixedPrecisionLamb."
@@ -207,7 +243,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def _add_to_checkpoint(self, states: dict[Any, State], saved: Group, group: Group) -> None:
-        if isinstance(group.get(_counts.COUNTED), int):
+        if self._takes_device_counts and not self._is_on_device():
+            _counts.to_host(saved, states)  # after a compiled step
+        if isinstance(saved.get(_counts.COUNTED), int):
             saved[_counts.HIGHEST] = _counts.highest_of(
                 [states.get(i, {}) for i in saved["params"]]
             )
@@ -260,7 +298,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 def _negated(batch: Batch) -> Batch:
     grads = list(torch._foreach_neg(list(batch.lists[0])))
-    return Batch([grads, *batch.lists[1:]], batch.states, batch.is_fresh)
+    return Batch(
+        [grads, *batch.lists[1:]], batch.states, batch.is_fresh, batch.owners, batch.spreads
+    )
+
+
+@torch._disable_dynamo
+def _outside_graphs(function: Callable[[], None]) -> None:
+    function()
 
 
 def evaluate(closure: Closure) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._multi_tensor.shards import copy_into
 from apex.optimizers._batches import Group, State
 from apex.optimizers._settings import FOREIGN, complete
 
@@ -81,10 +82,10 @@ def keep_rates(groups: list[Group], before: list[Any]) -> None:
 
 
 def copy_for(param: Tensor, saved: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Return a checkpoint's tensor with the device and memory order of its parameter."""
+    """Return a checkpoint's tensor with the device, memory order and shards of its parameter."""
     if saved.shape != param.shape:
         raise ValueError(
             f"The checkpoint's {name} has shape {list(saved.shape)}, but its parameter has shape "
             f"{list(param.shape)}. Give the optimizer the same parameters, in the same order."
         )
-    return torch.empty_like(param, dtype=dtype).copy_(saved.detach())
+    return copy_into(torch.empty_like(param, dtype=dtype), saved)

@@ -123,6 +123,16 @@ def _resting(state: States, group: Group, batches: list[Batch]) -> list[list[Ten
     return list(by_device.values())
 
 
+def to_host(saved: Group, states: dict[Any, State]) -> None:
+    """Make ints of the counts of a new checkpoint's group, and leave the optimizer's alone."""
+    for key in ("step", COUNTED):
+        if isinstance(saved.get(key), Tensor):
+            saved[key] = int(saved[key])
+    for index in saved["params"]:
+        if isinstance(states.get(index, {}).get("step"), Tensor):
+            states[index] = {**states[index], "step": int(states[index]["step"])}
+
+
 def highest_of(states: list[State]) -> int:
     return max((int(state["step"]) for state in states if "step" in state), default=0)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apex._multi_tensor.spanning import joint
 from apex._ops import operator
-from apex._ops.lamb import BOTH_PASSES
+from apex._ops.lamb import BOTH_PASSES, FIRST_PASS, SECOND_PASS
 from apex.optimizers._base import FusedOptimizer, new_flag
 from apex.optimizers._batches import Batch, Group
 from apex.optimizers._scalars import scalar
 from apex.optimizers._settings import switch
-from apex.optimizers._step import Step, total_norm
+from apex.optimizers._step import Step, WholeNorms, total_norm
 
 _l2norm, _lamb_step = operator("l2norm"), operator("lamb_step")
 
@@ -50,7 +52,7 @@ def follow_default_limit(optimizer: Any) -> None:
 
 
 class Lamb(FusedOptimizer):
-    _counts_steps = _is_layerwise = True
+    _counts_steps = _takes_device_counts = _is_layerwise = True
     _state_keys = ("exp_avg", "exp_avg_sq")
     _default_limit: float | None = None
 
@@ -59,7 +61,12 @@ class Lamb(FusedOptimizer):
 
     def _survey(self, step: Step, batches: list[Batch]) -> None:
         follow_default_limit(self)
-        if batches:
+        if batches and batches[0].spreads is not None:
+            flag = new_flag(batches[0].device)
+            norm = joint(WholeNorms(batches, flag=flag).all[0])
+            # A plain gradient may have overflowed on another rank alone.
+            step.norm = norm.masked_fill(flag.bool() & norm.isfinite(), torch.inf)
+        elif batches:
             norms = [_l2norm(new_flag(b.device), b.lists[0], False)[0] for b in batches]
             step.norm = total_norm(norms, batches[0].device)
 
@@ -68,4 +75,10 @@ class Lamb(FusedOptimizer):
         device = batch.device
         norms = torch.empty(2 * len(batch.states), dtype=torch.float32, device=device)
         scaling = (step.skip(device), step.inv_scale(device)) if isinstance(count, Tensor) else ()
-        lamb_step(group, batch.lists, count, step.norm.to(device), norms, *scaling)
+        arguments = group, batch.lists, count, step.norm.to(device), norms, *scaling
+        if batch.spreads is None:
+            lamb_step(*arguments)
+            return
+        run: Any = partial(lamb_step, *arguments)
+        run(passes=FIRST_PASS)
+        step.waiting.append((norms, batch.spreads * 2, partial(run, passes=SECOND_PASS)))

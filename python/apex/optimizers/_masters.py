@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from apex._autocast_utils import _16_BIT
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
+from apex._multi_tensor.shards import copy_into, is_dtensor
 
 # Each parameter, and its master.
 Pairs = Iterable[tuple[Tensor, Tensor]]
 
-_reconcile, _publish = operator("reconcile_masters"), operator("publish_masters")
+_reconcile, _publish = list_operator("reconcile_masters"), list_operator("publish_masters")
 
 
 def new_master(param: Tensor) -> Tensor:
@@ -61,9 +62,19 @@ class Masters:
 
 def follow_device(param: Tensor, master: Tensor) -> None:
     """The model may have moved since the master was made."""
-    if master.device != param.device:
-        master.grad = None
+    if master.device == param.device:
+        return
+    master.grad = None
+    if not (master.is_meta or is_dtensor(master)):
         master.data = master.data.to(param.device)
+        return
+    # `.data` can neither leave the meta device nor replace a DTensor's shard.
+    moved = torch.empty_like(param, dtype=master.dtype)
+    copy_into(moved, param if master.is_meta else master)
+    if isinstance(master, torch.nn.Parameter):
+        moved = torch.nn.Parameter(moved)
+    vars(moved).update(vars(master))
+    torch.utils.swap_tensors(master, moved.requires_grad_(master.requires_grad))
 
 
 def swap_in(optimizer: Any, replacements: Mapping[Tensor, Tensor], with_state: bool = True) -> None:
@@ -93,5 +104,5 @@ def check_saved(masters: list[Tensor], saved: list[Tensor]) -> None:
 
 def load_saved(sync: Masters, masters: list[Tensor], saved: list[Tensor]) -> None:
     for master, tensor in zip(masters, saved):
-        master.data.copy_(tensor.detach())
+        copy_into(master, tensor)
     sync.doubt()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._multi_tensor.shards import copy_into, is_dtensor
 from apex.optimizers import _counts
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._batches import Batch, Group, State, Work, divide
@@ -21,7 +22,7 @@ from apex.optimizers._step import Step
 class MixedPrecisionOptimizer(FusedOptimizer):
     """Its kernels hold a parameter and its master, and where they disagree the parameter wins."""
 
-    _counts_steps = True
+    _counts_steps = _takes_device_counts = True
     _attributes = (*FusedOptimizer._attributes, "_waiting", "_step_supports_amp_scaling")
 
     # Whether GradScaler may leave the skipping and the unscaling to the step.
@@ -33,9 +34,6 @@ class MixedPrecisionOptimizer(FusedOptimizer):
         self._waiting: dict[Tensor, Tensor] = {}
         self._lend_nothing()
         super().__init__(params, defaults, set_grad_none)
-
-    def _is_on_device(self) -> bool:
-        raise NotImplementedError
 
     def _has_masters(self) -> bool:
         raise NotImplementedError
@@ -163,9 +161,11 @@ class MixedPrecisionOptimizer(FusedOptimizer):
         self._take_back()
         for index, param in zip(saved["params"], group["params"]) if self._waiting else ():
             master, state = self._waiting.get(param), states.get(index, {})
-            if master is None or MASTER in state:
+            if master is None or master.is_meta or MASTER in state:
                 continue
-            if state or not master.equal(param.to(master)):
+            # All ranks must save the same keys, whatever their shards hold.
+            is_sharded = is_dtensor(param)
+            if state or (param.requires_grad if is_sharded else not master.equal(param.to(master))):
                 states[index] = {**state, MASTER: master}
 
     def _take_state(self, param: Tensor, saved: State) -> State:
@@ -207,7 +207,7 @@ class MixedPrecisionOptimizer(FusedOptimizer):
             master = loaded
         else:
             follow_device(param, master)
-            master.data.copy_(loaded)
+            copy_into(master, loaded)
         if taken:
             taken[MASTER] = master
         else:

@@ -93,9 +93,8 @@ class FusedAdam(MixedPrecisionOptimizer):
                 "Leave the gradients in .grad, and scale the loss with torch.amp.GradScaler."
             )
         loss = evaluate(closure)
-        self._step(
-            self._gather(), Step(self, grad_scaler if self.capturable else None), self._update
-        )
+        scaler = grad_scaler if self.capturable else None
+        self._run(lambda: self._step(self._gather(), Step(self, scaler), self._update))
         return loss
 
     def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:

@@ -3,13 +3,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import required
 
 from apex._multi_tensor import one_state, scaling
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers._base import new_flag
 from apex.optimizers._batches import Batch, Group
-from apex.optimizers._step import Step
+from apex.optimizers._step import Step, WholeNorms
 from apex.optimizers.fused_sgd import _MomentumOptimizer
 
 
@@ -52,13 +53,22 @@ class FusedLARS(_MomentumOptimizer):
             params, defaults, wd_after_momentum, materialize_master_grads, set_grad_none
         )
 
-    def _update(self, step: Step, group: Group, batch: Batch, count: None) -> None:
+    def _survey(self, step: Step, batches: list[Batch]) -> None:
+        if batches and batches[0].spreads is not None:
+            step.whole_norms[2] = WholeNorms(batches, lists=2)
+
+    def _norms(self, step: Step, batch: Batch) -> list[Tensor]:
+        if batch.spreads is not None:
+            return list(step.whole_norms[2].of(batch).float())
         # A norm that is not finite must not set the flag that would skip all later steps.
         flag = new_flag(batch.device)
-        norms = [
+        return [
             multi_tensor_applier(self.multi_tensor_l2norm, flag, [tensors], True)[1]
             for tensors in batch.lists[:2]
         ]
+
+    def _update(self, step: Step, group: Group, batch: Batch, count: None) -> None:
+        norms = self._norms(step, batch)
         rate = [group[name] for name in ("lr", "trust_coefficient", "eps", "weight_decay")]
         momentum = group["momentum"], group["dampening"], group["nesterov"], batch.is_fresh
         options = group["wd_after_momentum"], 1.0, group["is_skipped"]

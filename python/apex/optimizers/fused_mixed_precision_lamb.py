@@ -73,7 +73,7 @@ class FusedMixedPrecisionLamb(Lamb, MixedPrecisionOptimizer):
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
         """Update the parameters that have a gradient, and return the closure's loss."""
         loss = evaluate(closure)
-        self._step(self._gather(), Step(self, grad_scaler), self._update)
+        self._run(lambda: self._step(self._gather(), Step(self, grad_scaler), self._update))
         return loss
 
     def _survey(self, step: Step, batches: list[Batch]) -> None:

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from apex._multi_tensor import one_state
-from apex.optimizers._base import FusedOptimizer
+from apex._multi_tensor.dispatch import advance
+from apex._ops import operator
+from apex.optimizers._base import FusedOptimizer, new_flag
 from apex.optimizers._batches import Batch, Group, State
 from apex.optimizers._settings import moment_settings, refuse_amsgrad, switch
-from apex.optimizers._step import Step
+from apex.optimizers._step import Step, WholeNorms
 
 _NORM = "running_norm"
+_novograd = operator("novograd")
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -64,8 +67,14 @@ class FusedNovoGrad(FusedOptimizer):
                     f"norm_type is {group['norm_type']}. Use 2 for the L2 norm, or 0 for the "
                     "largest magnitude."
                 )
+        if batches and batches[0].spreads is not None:
+            for order in sorted({_order(group) for group in self.param_groups}):
+                step.whole_norms[order] = WholeNorms(batches, order=order)
 
     def _update(self, step: Step, group: Group, batch: Batch, count: int) -> None:
+        if batch.spreads is not None:
+            self._update_shards(group, batch, count, step.whole_norms[_order(group)].of(batch)[0])
+            return
         for index, state in enumerate(batch.states):
             if _NORM not in state:
                 state[_NORM] = _first_norm(batch.lists[0][index], group)
@@ -74,6 +83,23 @@ class FusedNovoGrad(FusedOptimizer):
 
         def update(norms: Tensor) -> None:
             self._apply(self.multi_tensor_novograd, batch.lists, norms, *settings)
+
+        self._packs.apply(batch.params, batch.states, _NORM, torch.float32, update)
+
+    def _update_shards(self, group: Group, batch: Batch, count: int, norms: Tensor) -> None:
+        for index, state in enumerate(batch.states):
+            if _NORM not in state:
+                state[_NORM] = 0.0 if group["init_zero"] else norms[index]
+        beta1, beta2 = map(float, group["betas"])
+
+        def update(running: Tensor) -> None:
+            advance(running, norms, beta2, _order(group))
+            _novograd(
+                *(new_flag(batch.device), *batch.lists, running, float(group["lr"]), beta1, beta2),
+                *(float(group["eps"]), count, bool(group["bias_correction"])),
+                *(float(group["weight_decay"]), bool(group["grad_averaging"])),
+                *(int(not group["reg_inside_moment"]), int(group["norm_type"]), False),
+            )
 
         self._packs.apply(batch.params, batch.states, _NORM, torch.float32, update)
 
@@ -105,8 +131,12 @@ class FusedNovoGrad(FusedOptimizer):
         return taken
 
 
+def _order(group: Group) -> float:
+    return group["norm_type"] or math.inf
+
+
 def _first_norm(grad: Tensor, group: Group) -> Tensor:
     if group["init_zero"] or grad.numel() == 0:
         return grad.new_zeros(())
     dtype = torch.promote_types(grad.dtype, torch.float32)
-    return torch.linalg.vector_norm(grad.detach(), group["norm_type"] or math.inf, dtype=dtype)
+    return torch.linalg.vector_norm(grad.detach(), _order(group), dtype=dtype)

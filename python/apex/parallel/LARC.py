@@ -8,6 +8,8 @@ from typing import Any, Callable, ClassVar
 import torch
 from torch import Tensor
 
+from apex._multi_tensor.shards import Shards, has_dtensor
+from apex._multi_tensor.spanning import local_norms, spanned
 from apex._ops import operator
 from apex._optimizer_wrapper import OptimizerWrapper
 from apex.optimizers._batches import Group
@@ -91,18 +93,35 @@ class LARC(OptimizerWrapper):
                 by_device[param.device].append(param)
             # The optimizer will negate the gradient, and must not negate the decay with it.
             decay = -decay if group.get("maximize") else decay
-            batches += [(params, group["lr"], decay) for params in by_device.values()]
-        for batch in batches:
-            self._rescale(*batch)
+            batches += [(_gradients(each), each, group["lr"], decay) for each in by_device.values()]
+        if any(has_dtensor(params) for _, params, _, _ in batches):
+            self._rescale_shards(batches)
+            return
+        for grads, params, lr, decay in batches:
+            flag = torch.zeros(1, dtype=torch.int32, device=params[0].device)
+            self._rescale(grads, params, _l2norm(flag, params + grads, True)[1], lr, decay)
 
-    def _rescale(self, params: list[Tensor], lr: float | Tensor, decay: float) -> None:
-        for param in params:
-            if param.grad.is_sparse:
-                param.grad = param.grad.coalesce()
-        grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in params]
-        flag = torch.zeros(1, dtype=torch.int32, device=params[0].device)
-        param_norms, grad_norms = _l2norm(flag, params + grads, True)[1].chunk(2)
+    @torch._disable_dynamo
+    def _rescale_shards(self, batches: list[Any]) -> None:
+        shards = Shards("LARC")
+        found = [shards.add("wr", batch[:2]) for batch in batches]
+        shards.fetch()
+        norms = local_norms([t for (grads, params), _ in found for t in params + grads])
+        norms = spanned(norms, [spread for _, spreads in found for spread in spreads * 2]).float()
+        parts = norms.split([2 * len(spreads) for _, spreads in found])
+        for ((grads, params), _), part, (_, _, lr, decay) in zip(found, parts, batches):
+            self._rescale(grads, params, part.to(params[0].device), lr, decay)
+        shards.write_back()
 
+    def _rescale(
+        self,
+        grads: list[Tensor],
+        params: list[Tensor],
+        norms: Tensor,
+        lr: float | Tensor,
+        decay: float,
+    ) -> None:
+        param_norms, grad_norms = norms.chunk(2)
         bounds = grad_norms + abs(decay) * param_norms + self.eps
         rates = self.trust_coefficient * param_norms / bounds
         if self.clip:
@@ -118,6 +137,13 @@ class LARC(OptimizerWrapper):
         for grad, rate in zip(grads, rates.split(1)):
             # A rate without dimensions would first be rounded to a 16-bit gradient's dtype.
             grad.mul_(rate if grad.dim() else rate[0])
+
+
+def _gradients(params: list[Tensor]) -> list[Tensor]:
+    for param in params:
+        if param.grad.is_sparse:
+            param.grad = param.grad.coalesce()
+    return [p.grad.values() if p.grad.is_sparse else p.grad for p in params]
 
 
 LARC.LARC = LARC

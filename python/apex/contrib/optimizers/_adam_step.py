@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from apex._multi_tensor._arguments import Number, TensorLists, on_host_or_device, with_copies
-from apex._ops import operator
+from apex._multi_tensor.dispatch import list_operator
 
-_legacy_adam = operator("legacy_adam")
+_legacy_adam = list_operator("legacy_adam")
 
 
 def legacy_adam(

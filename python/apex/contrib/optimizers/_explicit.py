@@ -7,9 +7,12 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, Optional
 
+import torch
 from torch import Tensor
 
 from apex._multi_tensor._arguments import Number
+from apex._multi_tensor.shards import has_dtensor, shards_of
+from apex._multi_tensor.spanning import joint, local_norms, spanned
 from apex._ops import operator
 from apex.optimizers._base import _DTYPES, FusedOptimizer, new_flag
 from apex.optimizers._batches import Batch, Group, Work
@@ -91,8 +94,21 @@ def check_scale(scale: Number) -> None:
         raise ValueError(f"scale is {scale}. Pass the loss scale: one positive number.")
 
 
-def norm_of(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the joint fp32 norm of one or more tensors, on the device of the first."""
+def norms_of(groups: list[list[Tensor]]) -> list[Tensor]:
+    """Return the joint fp32 norm of each list of one or more tensors."""
+    if not any(map(has_dtensor, groups)):
+        return [_norm_of(tensors) for tensors in groups]
+    shards, spreads = shards_of("The gradients' norm", [t for each in groups for t in each])
+    norms = local_norms(shards)
+    flag = norms.isfinite().all().logical_not().int()
+    totals = torch.cat(
+        [joint(each) for each in spanned(norms, spreads, flag).split([*map(len, groups)])]
+    )
+    # A plain tensor may have overflowed on another rank alone.
+    return list(totals.masked_fill(flag.bool() & totals.isfinite().all(), torch.inf))
+
+
+def _norm_of(tensors: Sequence[Tensor]) -> Tensor:
     by_device = defaultdict(list)
     for tensor in tensors:
         by_device[tensor.device].append(tensor)

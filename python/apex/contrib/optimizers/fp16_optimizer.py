@@ -13,7 +13,7 @@ from torch import Tensor
 from apex import optimizers
 from apex._autocast_utils import _16_BIT
 from apex._optimizer_wrapper import MasterWrapper
-from apex.contrib.optimizers._explicit import norm_of
+from apex.contrib.optimizers._explicit import norms_of
 from apex.fp16_utils.loss_scaler import DynamicLossScaler, checked_scale
 from apex.optimizers._base import Closure, evaluate
 from apex.optimizers._masters import check_saved, load_saved, new_master, swap_in
@@ -146,6 +146,6 @@ def _takes_gradients(optimizer: torch.optim.Optimizer) -> bool:
 def _norms(groups: list[list[Tensor | None]]) -> list[float]:
     """Return each group's norm. All are read from the device at once."""
     present = [[grad for grad in group if grad is not None] for group in groups]
-    norms = [norm_of(grads) for grads in present if grads]
+    norms = norms_of([grads for grads in present if grads])
     values = iter(torch.stack([n.to(norms[0].device) for n in norms]).tolist() if norms else ())
     return [next(values) if grads else 0.0 for grads in present]

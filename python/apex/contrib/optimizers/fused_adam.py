@@ -8,9 +8,9 @@ from torch import Tensor
 
 from apex._multi_tensor._arguments import Number
 from apex.contrib.optimizers._adam_step import legacy_adam
-from apex.contrib.optimizers._explicit import ExplicitOptimizer, PerParameter, check_scale, norm_of
+from apex.contrib.optimizers._explicit import ExplicitOptimizer, PerParameter, check_scale, norms_of
 from apex.optimizers._base import Closure, evaluate
-from apex.optimizers._batches import Batch, Group
+from apex.optimizers._batches import Batch, Group, Work
 from apex.optimizers._settings import refuse_amsgrad, switch
 from apex.optimizers._step import Step
 
@@ -76,9 +76,19 @@ class FusedAdam(ExplicitOptimizer):
                 "parameter groups. Pass one for each group."
             )
         loss = evaluate(closure)
-        work = self._gather_given(grads, output_params)
+        self._run(lambda: self._step_given(self._gather_given(grads, output_params), scale, norms))
+        return loss
+
+    def _step_given(self, work: Work, scale: Number, norms: list[Any]) -> None:
+        missing = {
+            index: [grad for batch in batches for grad in batch.lists[0]]
+            for index, (group, batches) in enumerate(work)
+            if norms[index] is None and batches and group["max_grad_norm"] > 0
+        }
+        for index, norm in zip(missing, norms_of(list(missing.values()))):
+            norms[index] = norm
         divisors = [
-            (group, _with_clipping(scale, group["max_grad_norm"], norm, batches))
+            (group, _with_clipping(scale, group["max_grad_norm"], norm) if batches else scale)
             for (group, batches), norm in zip(work, norms)
         ]
 
@@ -91,15 +101,12 @@ class FusedAdam(ExplicitOptimizer):
             legacy_adam([p, m, v, g, *outputs], *settings, *options)
 
         self._step([each for each in work if each[0]["params"]], Step(self), update)
-        return loss
 
 
-def _with_clipping(scale: Number, limit: float, norm: Number | None, batches: list[Batch]) -> Any:
+def _with_clipping(scale: Number, limit: float, norm: Number) -> Any:
     """Return what unscales a group's gradients and clips them, without waiting for the GPU."""
-    if not limit > 0 or not batches:
+    if not limit > 0:
         return scale
-    if norm is None:
-        norm = norm_of([grad for batch in batches for grad in batch.lists[0]])
     if isinstance(norm, Tensor):
         norm = norm.float().reshape(())
     if isinstance(scale, Tensor):

@@ -51,6 +51,6 @@ class FusedSGD(optimizers.FusedSGD, ExplicitOptimizer):
         check_scale(scale)
         loss = evaluate(closure)
         factor = 1 / (scale.float() if isinstance(scale, torch.Tensor) else scale)
-        work = self._gather_given(grads, output_params)
-        self._step(work, Step(self), partial(self._update, scale=factor))
+        update = partial(self._update, scale=factor)
+        self._run(lambda: self._step(self._gather_given(grads, output_params), Step(self), update))
         return loss
