@@ -11,6 +11,7 @@ from apex.contrib import optimizers as contrib
 
 from . import small_llama
 from .dtensor_support import MAKERS, assert_same, fully_shard, mesh_of, spread, whole
+from .old_torch import require_torch
 
 LLAMA_SETTINGS = {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}
 LLAMA_STEPS = range(20), range(20, 40)
@@ -150,11 +151,11 @@ def every_optimizer_resumes_at_another_size(device, rank, size, folder):
 
 
 def check_mixed_precision_and_offload_of_fsdp(device, rank, size):
-    from torch.distributed._composable.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+    require_torch((2, 10), "an FSDP2 that runs on gloo")
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
     policies = {
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
-        # It waits for a GPU's events.
         "offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda"),
     }
     for key, policy in policies.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from functools import partial
 from unittest import mock
 
@@ -9,8 +10,11 @@ import torch
 from torch import nn
 
 from apex import optimizers
+from apex._compat import torch_is_before
 from apex.contrib import optimizers as contrib
 from apex.parallel import LARC
+
+from .old_torch import require_torch
 
 DECAY = {"weight_decay": 0.1}
 MOMENTUM = {"lr": 0.1, "momentum": 0.9, **DECAY}
@@ -44,11 +48,8 @@ def mesh_of(device, *shape):
 
 
 def fully_shard(module, **options):
-    from torch.distributed import fsdp
-
-    if not hasattr(fsdp, "fully_shard"):
-        from torch.distributed._composable import fsdp
-    return fsdp.fully_shard(module, **options)
+    require_torch((2, 10), "an FSDP2 that runs on gloo")
+    return importlib.import_module("torch.distributed.fsdp").fully_shard(module, **options)
 
 
 def cases(device, size):
@@ -57,6 +58,8 @@ def cases(device, size):
 
     line, grid = mesh_of(device, size), mesh_of(device, size // 2, 2)
     rows, columns, whole, terms = Shard(0), Shard(1), Replicate(), Partial()
+    # The gloo of older releases cannot average.
+    mean = terms if torch_is_before(2, 14) else Partial("avg")
     return [
         ((5, 7), line, [rows], [rows]),
         ((6,), None, None, None),
@@ -64,7 +67,7 @@ def cases(device, size):
         ((3, 5), grid, [rows, columns], [rows, columns]),
         ((7, 2), grid, [rows, rows], [rows, rows]),
         ((4,), line, [whole], [terms]),
-        ((), line, [whole], [Partial("avg")]),
+        ((), line, [whole], [mean]),
         ((3, 3), grid, [whole, columns], [whole, columns]),
         ((5,), grid, [rows, whole], [rows, terms]),
         ((5, 4), line, [columns], [terms]),

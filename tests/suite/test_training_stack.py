@@ -85,13 +85,13 @@ def step_of_a_global():
     "name", [n for n in MAKERS if n not in ("contrib LAMB", "NovoGrad by maximum")]
 )
 def test_seven_compiled_steps_make_at_most_two_graphs(device, name):
+    from torch._dynamo.backends.registry import lookup_backend
+
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager" if name == "Adam" else "eager")(
-            graph, inputs
-        )
+        return lookup_backend("aot_eager" if name == "Adam" else "eager")(graph, inputs)
 
     torch.compiler.reset()
     params = new_params(device)[1:2]

@@ -21,8 +21,8 @@ Spread = Optional[tuple[Any, tuple[Any, ...]]]
 
 
 def is_dtensor(value: Any) -> bool:
-    """Known by a method, since the class takes most of a second to import."""
-    return hasattr(type(value), "redistribute")
+    """Known by an attribute, since the class takes most of a second to import."""
+    return isinstance(value, Tensor) and hasattr(value, "_local_tensor")
 
 
 def has_dtensor(values: Iterable[Any]) -> bool:

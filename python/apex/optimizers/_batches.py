@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex import _fast
+from apex._compat import is_compiling
 from apex._multi_tensor.shards import Shards, Spread, has_dtensor
 
 Group = dict[str, Any]
 State = dict[str, Any]
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     # Gradients, parameters, then each tensor of the state, and last any masters or outputs.
     lists: list[list[Tensor]]
     states: list[State]
@@ -40,7 +43,10 @@ Work = list[tuple[Group, list[Batch]]]
 
 def divide(batch: Batch, keys: Sequence[Hashable]) -> dict[Any, Batch]:
     """Return the part of a batch that has each key."""
-    if keys and keys.count(keys[0]) == len(keys):
+    # The torch.compile of PyTorch 2.5 cannot trace `count`.
+    if keys and (
+        all(key == keys[0] for key in keys) if is_compiling() else keys.count(keys[0]) == len(keys)
+    ):
         return {keys[0]: batch}
     members = defaultdict(list)
     for index, key in enumerate(keys):
