@@ -196,6 +196,24 @@ def check_masters_made_on_meta_train_under_fsdp(device, rank, size):
     assert_same(*(weights_of(*pair) for pair in pairs))
 
 
+def check_a_grad_scaler_skips_a_step_on_all_ranks(device, rank, size):
+    models = new_model(device, mesh_of(device, size)), new_model(device, None, torch.float64)
+    optimizer, scaler = (
+        MAKERS["mixed LAMB"](models[0].parameters()),
+        torch.amp.GradScaler(device, 8),
+    )
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(models[0](step)).backward()
+        if (rank, step) == (1, 0):
+            models[0].matrix.grad.to_local().detach().fill_(math.inf)
+        scaler.step(optimizer)
+        scaler.update()
+    train(models[1], MAKERS["LAMB"](models[1].parameters()), [1])
+    assert scaler.get_scale() == 4
+    assert_same(*(model.parameters() for model in models))
+
+
 def check_amp_skips_a_step_on_all_ranks(device, rank, size):
     model = new_model(device, mesh_of(device, size))
     optimizer = MAKERS["Adam"](model.parameters())

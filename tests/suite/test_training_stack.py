@@ -161,7 +161,9 @@ def masters_of(optimizer):
 @pytest.mark.parametrize("kind", ["Adam with masters", "mixed LAMB", "amp", "FP16_Optimizer"])
 def test_masters_made_on_meta_train_once_the_weights_exist(device, kind):
     require_torch((2, 3), "conversions that keep a module's parameters")
-    twin = nn.Linear(3, 4, device=device).bfloat16().float()
+    twin = nn.Linear(3, 4, device=device)
+    if kind != "amp":  # whose masters start from the digits that are loaded
+        twin.bfloat16().float()
     with torch.device("meta"):
         model = nn.Linear(3, 4)
         optimizer = with_masters(kind, model)

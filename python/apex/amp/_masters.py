@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from apex.amp._precision import precise
+from apex.amp._precision import on_meta, precise
 from apex.amp.scaler import is_plain
 from apex.optimizers._masters import Masters, follow_device, new_master
 
@@ -29,7 +29,9 @@ class Pair:
             master = nn.Parameter(new_master(param).copy_(values.detach()), param.requires_grad)
             vars(master).update(vars(param))
         self.param, self.master = param, master
-        if not param.is_meta:  # a weak reference would keep `to_empty` from swapping it
+        if param.is_meta:
+            on_meta.add(self)
+        else:
             precise[param] = self.master.detach()
         self.optimizers = 0
         self.shown: ShownGradients | None = None
@@ -42,6 +44,7 @@ class Pair:
         if master.device != param.device:
             follow_device(param, master)
             precise[param], self._seen = master.detach(), None
+            on_meta.discard(self)
         master.requires_grad = param.requires_grad
 
     def follow_grad(self) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,9 @@ from apex._multi_tensor.shards import local_of
 
 # A 16-bit parameter's fp32 values: its master, or until it has one a copy on the CPU.
 precise = WeakIdKeyDictionary()
+# The pairs that are not in there yet: a weak reference would keep `to_empty` from swapping in the
+# parameter's memory.
+on_meta: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # How long a rank waits for the others, which need not all use amp.
 _PATIENCE = 5.0
@@ -42,6 +46,8 @@ def set_aside(originals: dict[Tensor, Tensor]) -> None:
 
 def take_loaded_digits(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook for `load_state_dict`. A value without such digits leaves its master's as they are."""
+    for pair in list(on_meta):
+        pair.follow_parameter()
     for name, param in module._parameters.items():
         loaded, kept = state.get(prefix + name), None if param is None else precise.get(param)
         if kept is None or not isinstance(loaded, Tensor) or loaded.is_meta:
