@@ -1,6 +1,6 @@
 """Takes a layer's call from DTensors, nested tensors and torch.func down to plain tensors.
 
-`_layer` says how a layer is described, and each public module here describes one family.
+`_description` says how a layer is described, and each public module here describes one family.
 """
 
 from apex._dispatch._axes import Axes, leading

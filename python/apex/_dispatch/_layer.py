@@ -1,8 +1,8 @@
-"""Describes a layer, and chooses the way for each call of it."""
+"""Chooses the way for each call of a layer."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,12 +10,11 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from apex._compat import HAS_DTENSOR, are_transforms_active, is_in_dynamo, torch_is_before
-from apex._dispatch._axes import Axes
+from apex._dispatch._description import Description
 from apex._dispatch._nested import on_values
 from apex._dispatch._transforms import transformed
 from apex._exporting import is_exporting
 
-Function = Callable[..., Any]
 # It cannot tell a tensor's type, so all that it traces counts as ordinary.
 _HAS_OLD_DYNAMO = torch_is_before(2, 5)
 
@@ -53,30 +52,7 @@ def is_special(x: Any) -> bool:
     return not is_ordinary(x) and (is_wrapped(x) or _is_transformed())
 
 
-class Layer:
-    """The functions all take the same positional arguments, the first of them a tensor.
-
-    run             makes the call on plain tensors
-    axes            returns the call's `Axes`
-    formula         does as `run` in PyTorch's operators, for forward mode and second derivatives
-    differentiable  whether autograd sees through `run`
-    nests           whether a nested batch is the same as its rows one after another
-    folds           whether the results of `run` have the labelled axes, so that `vmap` may use one
-    """
-
-    def __init__(
-        self,
-        name: str,
-        run: Function,
-        axes: Callable[..., Axes],
-        formula: Function | None = None,
-        differentiable: bool = True,
-        nests: bool = True,
-        folds: bool = True,
-    ) -> None:
-        self.name, self.run, self.axes, self.formula = name, run, axes, formula
-        self.differentiable, self.nests, self.folds = differentiable, nests, folds
-
+class Layer(Description):
     def call(self, *arguments: Any) -> Any:
         if is_ordinary(arguments[0]):
             return self.run(*arguments)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex._dispatch._axes import as_tuple, in_form_of
-
-if TYPE_CHECKING:
-    from apex._dispatch._layer import Layer
+from apex._dispatch._description import Description
 
 
 class NestedBatch:
@@ -69,7 +67,7 @@ class NestedBatch:
         )
 
 
-def on_values(layer: Layer, arguments: Sequence[Any]) -> Any:
+def on_values(layer: Description, arguments: Sequence[Any]) -> Any:
     if not layer.nests:
         raise RuntimeError(
             f"{layer.name}: a nested tensor is not supported. Pad it, or pass its parts one by one."

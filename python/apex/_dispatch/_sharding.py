@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, placement_types
 
+from apex._compat import HAS_DTENSOR
 from apex._dispatch._axes import Axes, Labels, as_tuple, in_form_of, padded
+from apex._dispatch._description import Description
 
-if TYPE_CHECKING:
-    from apex._dispatch._layer import Layer
+if HAS_DTENSOR and torch.distributed.is_available():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, placement_types
 
 # For each dimension of the mesh, the label that it cuts and the lead's placement, or None twice.
 Cuts = list[tuple[Any, Any]]
-_STRIDED = getattr(placement_types, "_StridedShard", ())
 
 
 def _is_strided(placement: Any) -> bool:
     """Such a shard, which a flattened one may become, is not one run of its axis."""
-    return isinstance(placement, _STRIDED)
+    return isinstance(placement, getattr(placement_types, "_StridedShard", ()))
 
 
 def _cuts(axes: Axes, arguments: Sequence[Any]) -> Cuts:
@@ -110,7 +110,7 @@ def _whole(local: Tensor, labels: Labels, sizes: dict[int, int], mesh: Any, cuts
     )
 
 
-def on_shards(layer: Layer, arguments: Sequence[Any]) -> Any:
+def on_shards(layer: Description, arguments: Sequence[Any]) -> Any:
     """A plain tensor among the arguments counts as replicated."""
     axes, mesh = layer.axes(*arguments), arguments[0].device_mesh
     if not isinstance(arguments[axes.lead], DTensor):

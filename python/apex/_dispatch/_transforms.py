@@ -7,7 +7,7 @@ PyTorch does not differentiate an autograd class's own forward-mode rule, and gi
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -15,9 +15,7 @@ from torch.autograd import forward_ad
 
 from apex._compat import are_transforms_active, is_compiling, is_functionalized
 from apex._dispatch._axes import as_tuple, in_form_of
-
-if TYPE_CHECKING:
-    from apex._dispatch._layer import Layer
+from apex._dispatch._description import Description
 
 
 class _Pullback:
@@ -25,7 +23,7 @@ class _Pullback:
 
     differentiable, axes = False, None
 
-    def __init__(self, layer: Layer | _Pullback, count: int, wanted: list[int]) -> None:
+    def __init__(self, layer: Description | _Pullback, count: int, wanted: list[int]) -> None:
         self.name: str = layer.name
         self._layer, self._count, self._wanted = layer, count, wanted
         self.formula: Callable[..., Any] | None = self._by_formula if layer.formula else None
@@ -51,7 +49,7 @@ class _Pullback:
         return pull(both[self._count :])
 
 
-def _formula_of(layer: Layer | _Pullback) -> Callable[..., Any]:
+def _formula_of(layer: Description | _Pullback) -> Callable[..., Any]:
     if layer.formula is None:
         raise RuntimeError(
             f"{layer.name} has no rule for this derivative or transform. Take first derivatives "
@@ -60,12 +58,12 @@ def _formula_of(layer: Layer | _Pullback) -> Callable[..., Any]:
     return layer.formula
 
 
-def _once_more(layer: Layer | _Pullback, arguments: Sequence[Any]) -> Any:
+def _once_more(layer: Description | _Pullback, arguments: Sequence[Any]) -> Any:
     """Make the call beneath a `vmap`, where other transforms and autograd may still watch."""
     return layer.call(*arguments) if layer.differentiable else _OnKernels.apply(layer, *arguments)
 
 
-def _folded(layer: Layer, size: int, batched: list[int], arguments: list[Any]) -> Any:
+def _folded(layer: Description, size: int, batched: list[int], arguments: list[Any]) -> Any:
     """Make one call in which the batch is part of an axis of independent rows, if there is one."""
     samples = [each[0] if at in batched else each for at, each in enumerate(arguments)]
     axes = layer.axes(*samples)
@@ -104,7 +102,7 @@ def _batched(layer: Any, size: int, batched: list[int], arguments: list[Any]) ->
 
 class _OnKernels(torch.autograd.Function):
     @staticmethod
-    def forward(layer: Layer | _Pullback, *arguments: Any) -> Any:
+    def forward(layer: Description | _Pullback, *arguments: Any) -> Any:
         results = layer.call(*arguments)
         return results if isinstance(results, Tensor) else tuple(results)
 
