@@ -72,7 +72,7 @@ def test_jobs_that_install_pytorch_or_a_toolkit_first_make_room_on_githubs_runne
 def test_the_slow_tests_and_the_clients_run_on_a_schedule():
     scheduled = json.dumps([one["jobs"] for one in WORKFLOWS.values() if "schedule" in one["on"]])
     assert "pixi run test-slow" in scheduled and "pixi run ci-clients" in scheduled
-    assert MANIFEST["tasks"]["ci-clients"]["cmd"].endswith("apex_channel test-clients")
+    assert MANIFEST["tasks"]["ci-clients"]["cmd"].count("apex_channel test-clients") == 2
 
 
 def test_no_workflow_names_a_version():

@@ -152,6 +152,7 @@ it = Command("test-clients", verify.run_test_clients, "test clients; pytest gets
 it.arguments += [OUTPUT]
 it.add("--channel FOLDER", "the channel (default: the output folder's)", folder)
 it.add("--variant ID", "such as cpu-pytorch2.10 (default: the solver's choice)")
+it.add("--current", "test today's releases, instead of those that have Apex built in")
 
 it = Command("use", use.run_use, f"map the name {CHANNEL_NAME} in conda's configuration")
 it.add("CHANNEL", "its folder or URL", dest="channel", nargs="?", default=DEFAULT_CHANNEL)

@@ -12,7 +12,7 @@ from apex_channel.cli import runs
 from apex_channel.cli import verify_reports as reports
 from apex_channel.net.solver import Solver
 from apex_channel.plan.planner import select
-from apex_channel.testing.clients import apex_spec, check_clients
+from apex_channel.testing.clients import TESTS, apex_spec, check_clients
 from apex_channel.testing.machine import Host
 from apex_channel.testing.releases import Releases
 from apex_channel.testing.verifier import Demands, Verifier, record
@@ -79,6 +79,7 @@ def run_test_clients(options: argparse.Namespace) -> int:
     channel = options.channel or output.channel
     apex = apex_spec(channel, options.variant)
     runs.package_cache(output)
-    gpu = check_clients(output, channel, apex, options.others).gpu
+    tests = TESTS / "current" if options.current else TESTS
+    gpu = check_clients(output, channel, apex, tests, options.others).gpu
     print(f"GPU tests: {gpu['passed']} passed, {gpu['skipped']} not run")
     return 0

@@ -62,25 +62,25 @@ def _solve(solver: Solver, channel: Path, apex: str) -> list[RepoDataRecord]:
     )
 
 
-def requirements_for(versions: Mapping[str, Version]) -> list[str]:
+def requirements_for(versions: Mapping[str, Version], tests: Path = TESTS) -> list[str]:
     """The lines of the lists, without the clients that need more than these conda packages."""
     too_new = [
         name
         for name, floors in FLOORS.items()
         if any(versions[package] < Version(floor) for package, floor in floors.items())
     ]
-    lines = [line for path in sorted(TESTS.glob("*.txt")) for line in path.read_text().splitlines()]
+    lines = [line for path in sorted(tests.glob("*.txt")) for line in path.read_text().splitlines()]
     return [line for line in lines if line.split("==")[0] not in too_new]
 
 
-def check_clients(output: Output, channel: Path, apex: str, arguments: list[str]) -> Tally:
+def check_clients(output: Output, channel: Path, apex: str, tests: Path, more: list[str]) -> Tally:
     """The environment is kept for as long as its packages and the lists stay the same."""
-    solver, folder = Solver(), output.clients
+    solver, folder, prefix = Solver(), output.clients, output.clients / f"env-{tests.name}"
     records = _solve(solver, channel, apex)
     versions = {record.name.normalized: record.version for record in records}
     shown = (r.file_name for r in records if r.name.normalized in ("apex", "pytorch", "python"))
     print("Testing", ", ".join(sorted(shown)), flush=True)
-    wanted = requirements_for(versions)
+    wanted = requirements_for(versions, tests)
     wanted += [f"{FROM_CONDA[name]}=={versions[name]}.*" for name in FROM_CONDA]
     key = fingerprint([str(folder), wanted, sorted(f"{r.file_name} {r.sha256!r}" for r in records)])
     with locked(folder), emptied(folder / "run") as scratch:
@@ -89,11 +89,11 @@ def check_clients(output: Output, channel: Path, apex: str, arguments: list[str]
         with locked(output.root), Progress(make_console()).step("install the clients", log):
             (listed := scratch / "requirements.txt").write_text("\n".join(wanted))
             wheels = PipInstall(Pip(solver.network), [f"--requirement={listed}"])
-            provide(folder / "env", [CondaInstall(solver, records), wheels], log, key)
+            provide(prefix, [CondaInstall(solver, records), wheels], log, key)
         report = folder / JUNIT_REPORT
         report.unlink(missing_ok=True)
-        command = shlex.join(["python", "-m", "pytest", f"--junitxml={report}", *arguments])
-        runner = Runner(folder / "env", scratch, log=None)
-        runner.run_tests([("the clients", f"cd {shlex.quote(str(TESTS))}\n{command}")])
+        command = shlex.join(["python", "-m", "pytest", f"--junitxml={report}", *more])
+        runner = Runner(prefix, scratch, log=None)
+        runner.run_tests([("the clients", f"cd {shlex.quote(str(tests))}\n{command}")])
         runner.tally.add(read_cases(report) if report.exists() else [])
     return runner.tally
