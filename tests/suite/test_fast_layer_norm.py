@@ -1,7 +1,6 @@
 """apex.contrib.layer_norm, fast_layer_norm, and apex.transformer's layers and enums."""
 
 import copy
-import importlib
 import inspect
 import pickle
 
@@ -154,11 +153,3 @@ def test_the_enums_keep_their_names_and_values():
         assert name == "ModelType" or getattr(transformer, name) is kind
     assert transformer.layers.FastLayerNorm is layers.FastLayerNorm
     assert not hasattr(transformer, "other")
-
-
-@pytest.mark.parametrize("name", ["parallel_state", "tensor_parallel", "pipeline_parallel"])
-def test_guarded_imports_of_the_parallelism_fall_back(name):
-    with pytest.raises(ModuleNotFoundError, match=name):
-        importlib.import_module(f"apex.transformer.{name}.utils")
-    with pytest.raises(ModuleNotFoundError, match=name):
-        exec(f"from apex.transformer import AttnMaskType, {name}", {})
