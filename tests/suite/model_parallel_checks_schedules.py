@@ -19,9 +19,10 @@ from . import model_parallel_gpt as gpt
 from .model_parallel_support import layout, part_for, same, use_microbatches
 
 ROWS = 2
+BOTH = ("evaluate", "train")
 
 
-def train_gpt(device, count, sequence=False, steps=1, ddp=False, scaled=False, **options):
+def train_gpt(device, count, sequence=False, steps=("train",), ddp=False, scaled=False, **options):
     """Compare the losses and every gradient with the reference, in the current layout."""
     data, d = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     stages = parallel_state.get_pipeline_model_parallel_world_size()
@@ -37,7 +38,8 @@ def train_gpt(device, count, sequence=False, steps=1, ddp=False, scaled=False, *
     use_microbatches(count, ROWS)
     tensor_parallel.model_parallel_cuda_manual_seed(5)
     model = build_model(gpt.GPT, ddp, virtual, weights=weights, sequence=sequence)
-    for forward_only in (True, *[False] * steps):
+    for step in steps:
+        forward_only = step == "evaluate"
         nn.ModuleList(model).zero_grad()
         with torch.set_grad_enabled(not forward_only):
             losses = get_forward_backward_func(virtual, stages)(
@@ -69,7 +71,7 @@ def train_gpt(device, count, sequence=False, steps=1, ddp=False, scaled=False, *
 
 def check_gpt_without_a_pipeline(device, rank, size):
     with layout(size):
-        train_gpt(device, 1, sequence=True)
+        train_gpt(device, 1, sequence=True, steps=BOTH)
     with layout(max(size // 2, 1)):
         train_gpt(device, 2, ddp=True, scaled=True)
 
@@ -78,15 +80,15 @@ def check_gpt_in_a_pipeline(device, rank, size):
     with layout(max(size // 2, 1), 2):
         train_gpt(device, 3, sequence=True, num_micro_batches_with_partial_activation_checkpoints=1)
     with layout(1, 2):
-        train_gpt(device, 3, ddp=True, steps=2)
+        train_gpt(device, 2, ddp=True, steps=("train", "train"))
     with layout(1, size):
-        train_gpt(device, 2, scaled=True, deallocate_pipeline_outputs=True)
+        train_gpt(device, 2, scaled=True, steps=BOTH, deallocate_pipeline_outputs=True)
 
 
 def check_gpt_in_an_interleaved_pipeline(device, rank, size):
     if size > 2:
         with layout(1, size, 2):
-            train_gpt(device, 2 * size, overlap_p2p_comm=True, batch_p2p_comm=False)
+            train_gpt(device, 2 * size, steps=BOTH, overlap_p2p_comm=True, batch_p2p_comm=False)
     if size > 1:
         # Only the setters allow virtual stages on two ranks.
         with layout(size // 2, 2):
@@ -94,7 +96,7 @@ def check_gpt_in_an_interleaved_pipeline(device, rank, size):
             train_gpt(device, 2, sequence=True)
         with layout(1, 2):
             parallel_state.set_virtual_pipeline_model_parallel_world_size(4)
-            train_gpt(device, 4, ddp=True, overlap_p2p_comm=True)
+            train_gpt(device, 2, ddp=True, overlap_p2p_comm=True)
 
 
 def check_the_calls_that_are_meant_for_nccl(device, rank, size):

@@ -61,12 +61,17 @@ def initialize_model_parallel(
         dist.new_group(backend="mpi")
 
     layout = groups_of(tensor, pipeline, world // (tensor * pipeline), split, use_fp8_)
+    made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
     for kind, groups in layout.items():
         backend = (p2p_backend if kind == _PIPELINE else None) or default_backend
         for ranks in groups:
-            group = dist.new_group(ranks, backend=backend)
+            # A group costs threads and memory, so those with little traffic serve several kinds.
+            is_quiet = len(ranks) == 1 or kind.endswith("embedding")
+            key = None if is_quiet else kind, backend, *ranks
+            if key not in made:
+                made[key] = dist.new_group(ranks, backend=backend)
             if rank in ranks:
-                _groups[kind], _ranks[kind] = group, ranks
+                _groups[kind], _ranks[kind] = made[key], ranks
     if virtual is not None:
         _set.update(virtual_rank=0, virtual_size=virtual)
     if split is not None:
