@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks import (
+    attention,
     focal_loss,
     group_norm,
     index_mul_2d,
@@ -23,6 +24,7 @@ FAMILIES = (
     focal_loss,
     index_mul_2d,
     transducer,
+    attention,
     legacy_optimizers,
 )
 

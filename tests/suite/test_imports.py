@@ -19,6 +19,7 @@ TOP_LEVEL = [
     "apex",
     "apex_C",
     "fast_layer_norm",
+    "fmhalib",
     "fused_bias_swiglu",
     "fused_dense_cuda",
     "fused_layer_norm_cuda",
