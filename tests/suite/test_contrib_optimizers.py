@@ -319,7 +319,7 @@ def test_the_package_is_an_attribute_and_needs_neither_add_on_nor_sharding(monke
     apex.contrib.optimizers.FusedAdam([param := unit("cpu")], lr=0.1).step()
     assert param.item() == pytest.approx(0.9)
     assert not [name for name in sys.modules if "contrib.optimizers.distributed" in name]
-    assert "optimizers" in dir(apex.contrib) and not hasattr(apex.contrib, "sparsity")
+    assert "optimizers" in dir(apex.contrib) and not hasattr(apex.contrib, "torchsched")
 
 
 @pytest.mark.gpu
