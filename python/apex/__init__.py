@@ -21,7 +21,8 @@ if _is_for_the_doctor():
     sys.dont_write_bytecode = True
 else:
     # The loader comes first: no part of apex may be left importable if it fails.
-    from apex import _loader, multi_tensor_apply, normalization, optimizers  # noqa: F401
+    from apex import _loader, functional, multi_tensor_apply, normalization, optimizers  # noqa: F401
+    from apex._patch import patch, unpatch
     from apex._warnings import (
         DeprecatedFeatureWarning,
         check_cudnn_version_and_warn,
@@ -37,10 +38,13 @@ __all__ = [
     "check_cudnn_version_and_warn",
     "deprecated_warning",
     "fp16_utils",
+    "functional",
     "multi_tensor_apply",
     "normalization",
     "optimizers",
     "parallel",
+    "patch",
+    "unpatch",
 ]
 
 

@@ -1,0 +1,84 @@
+"""What a rule is, and the tests of a module that all rules share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from apex._compat import is_compiling
+from apex._dispatch import is_ordinary
+from apex._exporting import is_exporting
+from apex._fast import DTYPES
+
+LLAMA_LIKE = "Llama", "Mistral", "Qwen2", "Qwen3", "Phi3"
+GEMMAS = "Gemma2", "Gemma3"
+
+
+class Rule(ABC):
+    """It has no state, since a pickled module holds a copy of it."""
+
+    # For the report.
+    replacement: str
+
+    @abstractmethod
+    def claims(self, module: nn.Module, parent: nn.Module | None) -> bool:
+        """Whether the module is of this rule's kind, changed or not."""
+
+    @abstractmethod
+    def objection(self, module: nn.Module) -> str | None:
+        """Return why the code of a claimed module is not what `forward` stands for."""
+
+    @abstractmethod
+    def forward(self, module: Any, *arguments: Any, **options: Any) -> Any:
+        """Return the module's result, or NotImplemented to leave this call to its own code."""
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def in_transformers(families: tuple[str, ...], suffix: str) -> frozenset[str]:
+    """Return the full names of classes, by which they are known without an import."""
+    return frozenset(
+        f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{suffix}"
+        for family in families
+    )
+
+
+def ancestor(module: nn.Module | None, names: frozenset[str]) -> Any:
+    """Return the module's most basic class of those named, or None."""
+    return next((cls for cls in type(module).__mro__[::-1] if full_name(cls) in names), None)
+
+
+def foreign_method(module: nn.Module, home: type, *names: str) -> str | None:
+    """Return an objection, unless the methods are those that were written in the class `home`."""
+    for name in names:
+        if name in vars(module):
+            return f"its {name} has been replaced on the instance"
+        method = getattr(type(module), name, None)
+        # A wrapper can copy a function's name and module, but not its globals.
+        source = getattr(method, "__globals__", {}).get("__name__")
+        if method is not vars(home).get(name) or source != home.__module__:
+            return f"its {name} is not that of {home.__name__}"
+    return None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def is_plain_call(x: Any, *parameters: Tensor | None) -> bool:
+    """Whether the call is eager, on ordinary tensors of one device that the operators take."""
+    if is_compiling() or is_exporting():
+        return False
+    return all(
+        is_ordinary(t) and t.dtype in DTYPES and t.device == x.device and not t.is_sparse
+        for t in (x, *[each for each in parameters if each is not None])
+    ) and (x.is_cuda or x.is_cpu)
