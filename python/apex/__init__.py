@@ -21,7 +21,13 @@ if _is_for_the_doctor():
     sys.dont_write_bytecode = True
 else:
     # The loader comes first: no part of apex may be left importable if it fails.
-    from apex import _loader, functional, multi_tensor_apply, normalization, optimizers  # noqa: F401
+    from apex import (  # noqa: F401
+        _loader,
+        functional,
+        multi_tensor_apply,
+        normalization,
+        optimizers,
+    )
     from apex._patch import patch, unpatch
     from apex._warnings import (
         DeprecatedFeatureWarning,

@@ -59,6 +59,7 @@ def test_top_level_modules_import_first_and_leave_the_gpu_alone():
 
 def test_subpackages_are_attributes():
     assert apex.amp.initialize and apex.parallel.SyncBatchNorm and apex.fp16_utils.FP16_Optimizer
+    assert apex.functional.linear_cross_entropy and callable(apex.patch) and callable(apex.unpatch)
     assert "amp" in dir(apex)
     assert not hasattr(apex, "pyprof")
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import apex
 from apex._patch._deferred import defer
 
 from .head_cases import assert_all_near, in_float64, operands, relative_error, with_gradients
-from .support import random
+from .support import KEEPS_FRAMES, random
 
 
 def network(device):
@@ -220,6 +221,16 @@ def test_every_way_of_reading_gives_the_logits(device):
     ):
         assert_all_near([read(defer(x, weight))], [expected])
     assert repr(defer(x, weight)) == repr(expected) and defer(x, weight).data_ptr()
+
+
+@pytest.mark.parametrize("steps", [["cap"], ["temperature"]], ids=str)
+def test_the_copy_of_the_weight_is_freed_without_the_collector(device, steps):
+    x, weight, _, bias = operands(device)
+    weight = weight.clone()
+    alive, (loss, logits) = weakref.ref(weight), loss_after(steps, defer, x, weight, bias)
+    del weight, logits
+    loss.backward()
+    assert KEEPS_FRAMES or alive() is None
 
 
 def test_what_deferred_logits_cannot_do_is_an_error(device):

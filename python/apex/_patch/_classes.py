@@ -1,6 +1,6 @@
 """Gives one module a rule's forward, by moving it to a subclass of its class.
 
-A forward on the instance would be bound to it, and DataParallel's replicas would all call the first.
+A forward on the instance would be bound to it, and DataParallel's replicas would all call that.
 """
 
 from __future__ import annotations

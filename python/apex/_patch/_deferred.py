@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
+from apex._compat import is_autocast_enabled
 from apex._dispatch import is_ordinary
 from apex._ops._autocast import without_autocast
-from apex._compat import is_autocast_enabled
 from apex._patch._recipe import Product, Recipe
 from apex.functional import linear_cross_entropy
 

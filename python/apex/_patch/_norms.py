@@ -69,9 +69,12 @@ class TorchLayerNorm(_Norm):
         shape, weight, bias = tuple(module.normalized_shape), module.weight, module.bias
         if others or options or not _fits(x, shape, weight, bias):
             return NotImplemented
-        # A GPU's autocast runs it in fp32.
-        widens = x.is_cuda and is_autocast_enabled("cuda") and x.dtype is not torch.float64
-        dtype = torch.float32 if widens else x.dtype
+        dtype = x.dtype
+        if x.element_size() == 2 and is_autocast_enabled(x.device.type):
+            # A GPU's autocast gives fp32, which the operator does only beside an fp32 weight.
+            if not x.is_cuda or weight is None:
+                return NotImplemented
+            dtype = torch.float32
         if not _all_are(dtype, weight, bias) or (weight is None and bias is not None):
             return NotImplemented
         return norm(x, shape, weight, bias, module.eps, False, dtype, False)
@@ -99,6 +102,8 @@ class LlamaNorm(_Norm):
         if others or options or not _fits(x, weight.shape[-1:], weight):
             return NotImplemented
         dtype = torch.promote_types(x.dtype, weight.dtype)
+        if dtype not in (x.dtype, weight.dtype):
+            return NotImplemented
         return norm(x, weight.shape, weight, None, module.variance_epsilon, True, dtype, False)
 
 

@@ -44,7 +44,7 @@ class Recipe:
         self._op, self._arguments, self._options = call
         self._viewed = source if self._op in _VIEWS else None
         self._value: Tensor | None = None
-        self._is_differentiated = source is None or (
+        self._is_differentiated: bool = source is None or (
             source._is_differentiated and torch.is_grad_enabled() and self._op is not _DETACH
         )
 

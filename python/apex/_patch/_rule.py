@@ -17,7 +17,7 @@ GEMMAS = "Gemma2", "Gemma3"
 
 
 class Rule(ABC):
-    """It has no state, since a pickled module holds a copy of it."""
+    """It has no state, since a pickled module records only its class."""
 
     # For the report.
     replacement: str

@@ -1,8 +1,8 @@
 """The derivative of a head and its loss.
 
 A sum has one upstream gradient for all rows. So its gradients are made in the forward pass, while
-each chunk of logits is at hand, and the backward only scales them: three products in all. A loss for
-each row must wait for its own upstream gradient, and makes the logits again.
+each chunk of logits is at hand, and the backward only scales them: three products in all. A loss
+for each row must wait for its own upstream gradient, and makes the logits again.
 """
 
 from __future__ import annotations

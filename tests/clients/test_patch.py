@@ -1,0 +1,199 @@
+"""`apex.patch` on transformers' language models. current/test_patch.py runs these too."""
+
+import copy
+import pickle
+
+import language_models
+import pytest
+import torch
+import transformers
+from apex.tests.head_cases import relative_error
+from apex.tests.old_torch import require_torch
+from apex.tests.parallel_ranks import checks_of, pass_on_every_rank
+from language_models import (
+    apex_operators,
+    assert_same_step,
+    batch,
+    flat,
+    gradients,
+    new_model,
+    pair,
+    went_without_logits,
+)
+from torch import nn
+
+import apex
+
+FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Phi3"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_has_the_same_loss_and_gradients(device, family):
+    plain, patched = new_model(device, family), new_model(device, family)
+    parameters, report = list(patched.parameters()), apex.patch(patched)
+    norms = [name for name, module in plain.named_modules() if "RMSNorm" in type(module).__name__]
+    assert list(report.replaced) == [*norms, "lm_head"]
+    assert all(name.endswith(".mlp") for name in report.left)
+    assert list(map(id, patched.parameters())) == list(map(id, parameters))
+    assert list(patched.state_dict()) == list(plain.state_dict())
+    assert_same_step(plain, patched, batch(device))
+    assert "linear_cross_entropy_pass" in apex_operators(patched, batch(device))
+    assert not apex_operators(plain, batch(device))
+    apex.unpatch(patched)
+    assert list(map(type, patched.modules())) == list(map(type, plain.modules()))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_is_as_close_to_float64_as_without_the_patch(device, family, autocast):
+    models, inputs = pair(device, family), batch(device)
+    for model in () if autocast else models:
+        model.bfloat16()
+    exact = copy.deepcopy(models[0]).double()
+    exact(**inputs).loss.backward()
+    with torch.autocast(device, torch.bfloat16, autocast):
+        plain, patched = (model(**inputs) for model in models)
+    assert went_without_logits(patched)
+    assert (patched.loss.dtype, patched.logits.dtype) == (plain.loss.dtype, plain.logits.dtype)
+    torch.testing.assert_close(patched.loss, plain.loss, rtol=0.01, atol=0)
+    (plain.loss + patched.loss).backward()
+    theirs, ours = (relative_error(gradients(model), gradients(exact)) for model in models)
+    assert ours < 1.5 * theirs
+
+
+def test_300_steps_reach_the_same_loss(device):
+    curves = []
+    for model in pair(device, layers=1):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 2e-3), []
+        for step in range(300):
+            loss = model(**batch(device, step)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        curves.append(torch.stack(losses))
+    assert curves[0][-1] < 0.1 * curves[0][0]
+    torch.testing.assert_close(curves[1], curves[0], rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_a_loss_that_also_reads_the_logits(device, family):
+    def loss_of(output):
+        return output.loss + output.logits.logsumexp(-1).square().mean()
+
+    assert_same_step(*pair(device, family), batch(device), loss_of=loss_of)
+
+
+def test_logits_read_after_the_step_are_those_of_the_forward(device):
+    plain, patched = pair(device)
+    output = patched(**batch(device), return_dict=False)
+    output[0].backward()
+    apex.optimizers.FusedAdam(patched.parameters(), lr=1.0).step()
+    torch.testing.assert_close(output[1], plain(**batch(device)).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, reentrant):
+    plain, patched = pair(device)
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(plain, patched, batch(device))
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_hook_on_the_head_keeps_its_effect(device, early):
+    models = new_model(device), new_model(device)
+    if not early:
+        apex.patch(models[1])
+    for model in models:
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.sin())
+    if early:
+        assert apex.patch(models[1]).left["lm_head"] == "it has a hook"
+    assert_same_step(*models, batch(device), fused=False)
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("targets", [["o_proj"], ["o_proj", "lm_head"]], ids="+".join)
+def test_lora(device, targets, early):
+    peft = pytest.importorskip("peft", reason="not run: no peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    plain, patched = adapted(new_model(device)), new_model(device)
+    if early:
+        apex.patch(patched)
+    patched = adapted(patched)
+    report = apex.patch(patched)
+    assert ("base_model.model.lm_head" in report.left) == ("lm_head" in targets)
+    assert_same_step(plain, patched, batch(device), fused="lm_head" not in targets)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_the_trainer_with_gradient_accumulation(device, family, tmp_path):
+    rows = batch("cpu", rows=16)
+    dataset = [{name: column[at] for name, column in rows.items()} for at in range(16)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
+    settings.update(use_cpu=device == "cpu", report_to="none", disable_tqdm=True)
+    settings.update(optim="sgd", learning_rate=0.1, max_grad_norm=0, weight_decay=0.1)
+    results, fused = [], []
+    for model in pair(device, family):
+        arguments = transformers.TrainingArguments(str(tmp_path), save_strategy="no", **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=dataset)
+        hook = model.register_forward_hook(lambda *call: fused.append(went_without_logits(call[2])))
+        loss = trainer.train().training_loss
+        hook.remove()
+        logits = trainer.predict(dataset[:2]).predictions
+        results.append((loss, flat(model.parameters()), logits))
+    assert set(fused[: len(fused) // 2]) == {False} and set(fused[len(fused) // 2 :]) == {True}
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_accelerates_cast_of_the_outputs_does_not_make_the_logits(device):
+    from accelerate.utils import convert_outputs_to_fp32
+
+    model = pair(device)[1]
+    forward = convert_outputs_to_fp32(torch.autocast(device, torch.bfloat16)(model.forward))
+    output = forward(**batch(device))
+    assert went_without_logits(output) and output.logits.dtype == torch.float32
+
+
+def test_generate(device):
+    prompt = batch(device)["input_ids"][:, :5]
+    found = [m.eval().generate(prompt, max_new_tokens=6, use_cache=True) for m in pair(device)]
+    assert found[0].shape[1] > 5 and torch.equal(*found)
+
+
+def test_copies_and_saved_models(device, tmp_path):
+    plain, patched = pair(device)
+    for other in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        assert_same_step(copy.deepcopy(plain), other, batch(device))
+    assert all(p.grad is None for p in patched.parameters())
+    patched.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    assert type(loaded.lm_head) is nn.Linear
+    assert torch.equal(flat(loaded.parameters()), flat(plain.parameters()))
+
+
+def test_a_compiled_model_is_one_graph(device):
+    require_torch((2, 5), "a compiler that follows transformers")
+    plain, patched = pair(device, layers=1)
+    compiled = torch.compile(patched, backend="eager", fullgraph=True)
+    assert_same_step(plain, compiled, batch(device), fused=False)
+
+
+def test_a_compiled_loss_may_read_the_logits(device):
+    def backend(graph, inputs):
+        # Generated code would read their memory, which does not exist.
+        assert not any(hasattr(each, "_recipe") for each in inputs)
+        return graph
+
+    loss_of = torch.compile(lambda logits: logits.float().sin().mean(), backend=backend)
+    assert_same_step(*pair(device), batch(device), loss_of=lambda output: loss_of(output.logits))
+
+
+def test_fsdp2_and_ddp(device, tmp_path):
+    require_torch((2, 6), "fully_shard")
+    backend, size = ("gloo", 2) if device == "cpu" else ("nccl", 1)
+    pass_on_every_rank(checks_of(language_models), backend, device, size, tmp_path)
