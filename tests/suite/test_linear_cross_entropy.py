@@ -44,6 +44,12 @@ OPERATOR_ARGUMENTS = {
 }
 
 
+def autocasting(device, dtype, enabled=True):
+    if device == "cpu" and dtype == torch.float16:
+        require_torch((2, 2), "fp16 autocast on the CPU")
+    return torch.autocast(device, dtype, enabled)
+
+
 def expected_of(tensors, upstream=1.0, **options):
     exact = in_float64(tensors)
     return with_gradients(head_loss(*exact, **options), exact, upstream)
@@ -98,7 +104,7 @@ def test_as_accurate_as_the_unfused_loss(device, dtype, autocast, options):
         device, torch.float32 if autocast else dtype, (96,), 16, 200
     )
     scale = 3.0 if "reduction" in options else 3000.0
-    with torch.autocast(device, dtype, autocast):
+    with autocasting(device, dtype, autocast):
         loss = linear_cross_entropy(*tensors, chunk_size=4, **options)
         logits = functional.linear(x, weight, bias).double().cpu()
     unfused = head_loss(logits, torch.eye(200).double(), target.cpu(), **options)
@@ -116,7 +122,7 @@ def test_fp16_keeps_small_probabilities_and_survives_large_weights(device, size)
     x, weight = (t.detach().requires_grad_() for t in (x / size, weight * size))
     bias = bias.detach().index_fill(0, torch.tensor([10], device=device), -17).requires_grad_()
     tensors = x, weight, target.clamp(0, 9), bias
-    with torch.autocast(device, torch.float16):
+    with autocasting(device, torch.float16):
         loss = linear_cross_entropy(*tensors)
     found, expected = with_gradients(loss, tensors, 2.0**16), expected_of(tensors, 2.0**16)
     assert relative_error(found[1], expected[1]) < 0.01
@@ -128,7 +134,7 @@ def test_grad_scaler(device):
     x, weight, target, _ = operands(device)
     scaler, optimizer = torch.amp.GradScaler(device), torch.optim.SGD([weight], 1.0)
     before, expected = weight.detach().clone(), expected_of((x, weight, target))[2]
-    with torch.autocast(device, torch.float16):
+    with autocasting(device, torch.float16):
         loss = linear_cross_entropy(x, weight, target)
     scaler.scale(loss).backward()
     scaler.step(optimizer)
