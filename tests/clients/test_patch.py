@@ -177,8 +177,12 @@ def test_copies_and_saved_models(device, tmp_path):
 
 
 def test_a_compiled_model_is_one_graph(device):
-    require_torch((2, 5), "a compiler that follows transformers")
     plain, patched = pair(device, layers=1)
+    try:
+        torch.compile(plain, backend="eager", fullgraph=True)(**batch(device))
+    except (AssertionError, RuntimeError):
+        pytest.skip("not run: this PyTorch cannot compile the model without the patch either")
+    torch.compiler.reset()
     compiled = torch.compile(patched, backend="eager", fullgraph=True)
     assert_same_step(plain, compiled, batch(device), fused=False)
 

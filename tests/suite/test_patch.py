@@ -206,7 +206,7 @@ def test_every_way_of_reading_gives_the_logits(device):
 
     def saved(logits):
         torch.save(logits, file := io.BytesIO())
-        return torch.load(io.BytesIO(file.getvalue()))
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
     def in_inference(logits):
         with torch.inference_mode():

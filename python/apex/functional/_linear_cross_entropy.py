@@ -107,4 +107,4 @@ def linear_cross_entropy(
     if reduction == "sum":
         return total
     # As in PyTorch, the mean of no rows is NaN and has gradients of zero.
-    return (total / count.clamp_min(1)).masked_fill(count == 0, math.nan)
+    return (total / count.clamp(min=1)).masked_fill(count == 0, math.nan)
