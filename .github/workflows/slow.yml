@@ -17,6 +17,8 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
+          # The tests of updating build the first release.
+          fetch-depth: 0
       - uses: ./.github/actions/free-disk
       - run: scripts/pixi run test-slow
 

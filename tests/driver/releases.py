@@ -7,16 +7,17 @@ APEX_TEST_PACKAGES       a package cache that outlives the run
 """
 
 import os
+import re
 import shutil
 import subprocess
-from functools import cache
 from pathlib import Path
 
-from toy import CHECKOUT, CPU, GPU, Toy
+from toy import CHECKOUT, CPU, GPU, SHARED_CACHE, Toy
 from users import clean_variables
 
 FIRST_RELEASE = "8480538"
 BOTH = ("--only", CPU, "--only", GPU)
+_built = {}
 
 
 def _given(name):
@@ -29,11 +30,11 @@ def cpu_channel(request):
 
 
 def gpu_channel(request):
-    return _given("GPU_CHANNEL") or _build_this(request.getfixturevalue("tmp_path_factory"))
+    return _given("GPU_CHANNEL") or _once(_build_this, request)
 
 
 def first_channel(request):
-    return _given("FIRST_CHANNEL") or _build_first(request.getfixturevalue("tmp_path_factory"))
+    return _given("FIRST_CHANNEL") or _once(_build_first, request)
 
 
 def package_cache(request):
@@ -45,18 +46,23 @@ def copy_channel(channel, folder):
     return shutil.copytree(channel, folder / "apex-channel")
 
 
-@cache
-def _build_this(folders):
-    maintainer = Toy(folders.mktemp("release"))
-    maintainer.run("build-all", "--project", str(CHECKOUT), *BOTH)
-    return maintainer.output / "apex-channel"
+def _once(build, request):
+    if build not in _built:
+        _built[build] = build(request.getfixturevalue("tmp_path_factory").mktemp("release"))
+    return _built[build] / "output/apex-channel"
 
 
-@cache
-def _build_first(folders):
-    clone = folders.mktemp("first")
+def _build_this(folder):
+    Toy(folder).run("build-all", "--project", str(CHECKOUT), *BOTH)
+    return folder
+
+
+def _build_first(clone):
     subprocess.run(["git", "clone", "--no-checkout", CHECKOUT, clone], check=True)
     subprocess.run(["git", "checkout", FIRST_RELEASE], cwd=clone, check=True)
-    build = [clone / "scripts/pixi", "run", "build-all", *BOTH]
-    subprocess.run(build, env=clean_variables(Path.home()), check=True)
-    return clone / "output/apex-channel"
+    # No test runs its kernels, so one architecture will do.
+    variant = clone / "variants/cuda129.yaml"
+    variant.write_text(re.sub("(?m)^(cuda_architectures:).*", r"\1 90-real", variant.read_text()))
+    env = clean_variables(Path.home()) | {"RATTLER_CACHE_DIR": str(SHARED_CACHE)}
+    subprocess.run([clone / "scripts/pixi", "run", "build-all", *BOTH], env=env, check=True)
+    return clone

@@ -210,7 +210,7 @@ def check_compiled(device, rank, size):
 
 
 def check_fully_shard_with_sequence_parallel(device, rank, size):
-    require_torch((2, 6), "torch.distributed.fsdp.fully_shard")
+    require_torch((2, 10), "an FSDP2 that runs on gloo")
     norms = [
         normalization.FusedLayerNorm(5, bias=False),
         normalization.FusedRMSNorm(5),
