@@ -47,7 +47,7 @@ def toys(tmp_path_factory, tiny_mirror):
 
 def meaning(specs):
     """conda-build leaves out a bare "python" beside "python >=3.9", and rattler-build does not."""
-    specs = {re.sub(r"_h[0-9a-f]{8}", "", canonical(spec)) for spec in specs}
+    specs = {re.sub(r"_?h[0-9a-f]{8}", "", canonical(spec)) for spec in specs}
     return specs - {spec.split()[0] for spec in specs if " " in spec}
 
 
