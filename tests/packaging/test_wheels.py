@@ -209,7 +209,8 @@ def test_what_no_index_has_is_reported_and_rocm_takes_its_own_index(toy, index):
 @pytest.mark.slow
 def test_the_real_wheel_passes_beside_the_oldest_and_the_newest_pytorch_of_pip(tmp_path):
     project = real_project(tmp_path)
-    project.run("wheels", "--only", "cpu", "--strict")
+    # A machine's own constraints might forbid the newest.
+    project.run("wheels", "--only", "cpu", "--strict", PIP_CONSTRAINT=os.devnull)
     oldest, newest = sorted(offered(project, "cpu")[1]["tests"], key=lambda r: Version(r["torch"]))
     assert oldest["torch"].startswith("2.1.") and Version(newest["torch"]) >= Version("2.14")
     assert min(oldest["tests"]["passed"], newest["tests"]["passed"]) > 1000
