@@ -24,7 +24,7 @@ LOGIN = "me:s3cret"
 def index(tmp_path, monkeypatch):
     """pip's only index, which asks for a password."""
     folder = tmp_path / "index"
-    for name in ("pytest", "hypothesis", "setuptools"):
+    for name in ("pytest", "hypothesis", "setuptools", "numpy"):
         toy_wheels.publish(folder, name, "1.0")
     for version in ("2.0.1", "2.1.0", "2.1.2", "2.5.1", "2.9.0"):
         toy_wheels.publish(folder, "torch", version)

@@ -20,6 +20,7 @@ from apex_channel.util.processes import ask
 
 OLDEST_PYTHON = "3.10"  # That pip itself runs on.
 SPARE_PYTHON = "3.11"  # The newest that PyTorch 2.1 has wheels for.
+TEST_TOOLS = ("pytest", "hypothesis", "setuptools", "numpy")
 KEPT = 2  # A CUDA build of PyTorch takes 6 GB.
 DESCRIBE = """\
 import sys
@@ -65,7 +66,7 @@ class Torches:
     def venv(self, torch: Torch) -> Path:
         path = self.pythons[torch.python]
         place = path if path.is_relative_to(self.folder) else path.resolve()
-        origin = fingerprint([str(place), torch.index])[:8]
+        origin = fingerprint([str(place), torch.index, TEST_TOOLS])[:8]
         return self.folder / f"torch-{torch.version}-py{torch.python}-{origin}"
 
     def install(self, torch: Torch, log: Path) -> None:
@@ -77,8 +78,8 @@ class Torches:
             shutil.rmtree(venv)
         python = self.pythons[torch.python]
         # Apart, since an index of PyTorch's need not have the others. Early releases of
-        # torch.compile import setuptools, and do not require it.
-        lists = torch.arguments, ["pytest", "hypothesis", "setuptools"]
+        # torch.compile import setuptools, torch.distributed imports NumPy, and neither requires it.
+        lists = torch.arguments, [*TEST_TOOLS, *["numpy<2"] * (torch.version < Version("2.3"))]
         pip = Pip(self.solver.network)
         try:
             if python.is_relative_to(self.folder) and not is_made(python.parents[1]):
