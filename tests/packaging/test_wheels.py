@@ -85,7 +85,7 @@ def test_wheels_are_built_tested_and_indexed_once(toy, index):
     assert (build["packaging"], build["toolkit_version"]) == ("wheel", "12.9")
     info = files / "apex-1.0+cuda129.dist-info"
     assert {path.name for path in info.iterdir()} == {"METADATA", "RECORD", "WHEEL", "licenses"}
-    assert sorted((info / "METADATA").read_text().strip().splitlines()[2:], reverse=True) == [
+    assert (info / "METADATA").read_text().strip().splitlines()[2:] == [
         "Version: 1.0+cuda129",
         "Requires-Python: >=3.9",
         "License-File: LICENSE",

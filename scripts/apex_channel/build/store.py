@@ -19,7 +19,7 @@ from apex_channel.util.layout import Output
 from apex_channel.util.memo import Memo, fingerprint
 
 RECORD_FORMAT = 1
-WHEEL_LAYOUT = 3  # Raised when the same packages would give another wheel.
+WHEEL_LAYOUT = 4  # Raised when the same packages would give another wheel.
 
 
 @dataclass(frozen=True)

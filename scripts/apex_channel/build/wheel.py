@@ -78,10 +78,11 @@ def _lay_out(plan: WheelPlan, packages: list[Path], root: Path, log: Path) -> st
     info = (root / infos[0].name).rename(root / f"apex-{version}.dist-info")
     shutil.copytree(modules / "info" / "licenses", info / "licenses", dirs_exist_ok=True)
     licences = sorted(filter(Path.is_file, (info / "licenses").rglob("*")))
-    lines = [f"License-File: {one.relative_to(info / 'licenses')}" for one in licences]
-    text = re.sub(r"(?m)^License-File:.*\n", "", (info / "METADATA").read_text("utf-8"))
-    text = re.sub(r"(?m)^Version:.*", "\n".join([f"Version: {version}", *lines]), text, count=1)
-    (info / "METADATA").write_text(text, encoding="utf-8")
+    head, _, body = (info / "METADATA").read_text("utf-8").partition("\n\n")
+    head = re.sub(r"(?m)^Version:.*", f"Version: {version}", head)
+    lines = [line for line in head.splitlines() if not line.startswith("License-File:")]
+    lines += [f"License-File: {one.relative_to(info / 'licenses')}" for one in licences]
+    (info / "METADATA").write_text("\n".join([*lines, "", body]), encoding="utf-8")
     return glibc
 
 
