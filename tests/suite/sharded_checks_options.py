@@ -115,7 +115,7 @@ def check_a_capturable_step_is_replayed(device, rank, size):
         optimizer.unscale_grads(one)
         optimizer.step()
 
-    replay = warmed_up(step, device)
+    replay = warmed_up(step)
     saved = optimizer.state_dict()
     replay()
     optimizer.load_state_dict(saved)
@@ -134,9 +134,9 @@ def check_a_capturable_step_is_replayed(device, rank, size):
     expected.assert_matches(params)
 
 
-def warmed_up(step, device):
-    """Take two steps, and return what takes another: on a GPU, a graph."""
-    if device != "cuda":
+def warmed_up(step):
+    """Take two steps, and return what takes another: with NCCL, a graph."""
+    if dist.get_backend() != "nccl":  # gloo passes through the host
         step()
         step()
         return step

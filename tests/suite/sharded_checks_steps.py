@@ -310,5 +310,6 @@ def check_misuse_raises_and_changes_nothing(device, rank, size):
     if size > 1:
         with pytest.raises(ValueError, match="differ in number, shape"):
             adam([torch.zeros(rank, device=device)])
+    if size > 2:
         with pytest.raises(ValueError, match="multiply"):
             adam(params, distributed_process_group=pair())

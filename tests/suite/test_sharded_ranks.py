@@ -15,7 +15,12 @@ from . import (
 from .parallel_ranks import checks_of, pass_on_every_rank
 
 # The checks also divide 4 ranks into pairs. NCCL takes only one rank for each GPU.
-JOBS = [("gloo", "cpu", 4), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu)]
+JOBS = [
+    ("gloo", "cpu", 4),
+    pytest.param("gloo", "cuda", 2, marks=pytest.mark.gpu),
+    pytest.param("gloo", "cuda", 4, marks=pytest.mark.gpu),
+    pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
