@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from .gloo_on_gpu import carry_dtensors
 from .old_torch import lacking
 
 NOT_RUN = "not run"
@@ -34,6 +35,8 @@ def run(checks, backend, device, size, folder, rank):
     torch.set_default_dtype(torch.float64)
     if device == "cuda":
         torch.cuda.set_device(0)
+        if backend == "gloo":
+            carry_dtensors()
     store = dist.FileStore(f"{folder}/store", size)
     timeout = timedelta(seconds=120)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -258,7 +258,8 @@ def check_clipping(device, rank, size):
 
 
 def check_loss_scaling_skips_on_all_ranks_and_never_waits(device, rank, size):
-    quiet = no_synchronisation if device == "cuda" else contextlib.nullcontext
+    # gloo itself waits for the GPU.
+    quiet = no_synchronisation if dist.get_backend() == "nccl" else contextlib.nullcontext
     for make in (adam, lamb):
         params = new_params(device, torch.float16)
         expected = Reference(params)
