@@ -197,6 +197,16 @@ def test_export(device):
     )
 
 
+CLASSES = "LayerNormFunction", "cross_entropy", "FocalLoss", "MlpFunction", "GeluDenseFunc"
+
+
+def test_a_strict_export_keeps_the_gradients_of_autograd_classes(device):
+    require_torch((2, 5), "an export that keeps an operator's derivative")
+    check_together(
+        device, CLASSES, lambda model, x: torch.export.export(model, (x,), strict=True).module()
+    )
+
+
 def test_layers_compile_into_one_graph_after_another_operation(device):
     norm = norms.FusedLayerNorm(6, device=device)
 

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from apex._dispatch import RoutedFunction
 from apex._ops import ops
+from apex._exporting import exportable
 from apex.fused_dense import _passes
 from apex.mlp._layers import NONE, autocast, listed, needs_plain_torch, run, wanted_of
 
@@ -62,9 +63,9 @@ class DenseNoBiasFunc(FusedDenseFunc):
 
 
 def _dense_forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    input, (weight,), biases = autocast(input, [weight], listed(bias))
-    ctx.save_for_backward(input, weight)
-    return _passes.dense(input, weight, biases)
+    x, (cast,), biases = autocast(input, [weight], listed(bias))
+    ctx.save_for_backward(x, cast)
+    return exportable(_passes.dense(x, cast, biases), fused_dense_function, input, weight, bias)
 
 
 class FusedDenseGeluDenseFunc(RoutedFunction):
@@ -79,12 +80,14 @@ class FusedDenseGeluDenseFunc(RoutedFunction):
         weight2: Tensor,
         bias2: Tensor | None,
     ) -> Tensor:
-        ctx.wanted = wanted_of(ctx, input, weight1, bias1, weight2, bias2)
+        arguments = input, weight1, bias1, weight2, bias2
+        ctx.wanted = wanted_of(ctx, *arguments)
         input, weights, b1, b2 = autocast(input, [weight1, weight2], listed(bias1), listed(bias2))
         gelu_in = _passes.dense(input, weights[0], b1)
         gelu_out = _passes.gelu(gelu_in)
         ctx.save_for_backward(input, gelu_in, gelu_out, *weights)
-        return _passes.dense(gelu_out, weights[1], b2)
+        y = _passes.dense(gelu_out, weights[1], b2)
+        return exportable(y, fused_dense_gelu_dense_function, *arguments)
 
     @staticmethod
     @once_differentiable

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from apex._dispatch import RoutedFunction
+from apex._exporting import exportable
 from apex.mlp import _layers
 
 
@@ -35,7 +36,7 @@ class MlpFunction(RoutedFunction):
         ctx.save_for_backward(input, *weights, *needed)
         ctx.layers, ctx.activation = len(weights), activation
         ctx.wanted = _layers.wanted_of(ctx, bias, activation, *args)[2:]
-        return outputs[-1]
+        return exportable(outputs[-1], mlp_function, bias, activation, *args)
 
     @staticmethod
     @once_differentiable

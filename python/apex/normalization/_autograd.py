@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from apex._dispatch import RoutedFunction
 from apex._dispatch import norm as _layers
+from apex._exporting import exportable
 
 
 def _forward(
@@ -30,7 +31,7 @@ def _forward(
     mean = None if rms or memory_efficient else statistics[0]
     ctx.save_for_backward(mean, statistics[-1], output if memory_efficient else input, *parameters)
     ctx.normalized_shape, ctx.eps, ctx.memory_efficient = shape, eps, memory_efficient
-    return output
+    return exportable(output, _layers.norm.call, input, shape, *parameters, eps, rms, dtype, False)
 
 
 def _backward(ctx: Any, grad: Tensor, rms: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -7,7 +7,7 @@ from torch.autograd.function import once_differentiable
 
 from apex._dispatch import Layer, RoutedFunction
 from apex._dispatch import cross_entropy as _layers
-from apex._exporting import is_exporting
+from apex._exporting import exportable, is_exporting
 
 
 def _formula(logits: Tensor, labels: Tensor, smoothing: float, ignored: int) -> Tensor:
@@ -52,7 +52,7 @@ class SoftmaxCrossEntropyLoss(RoutedFunction):
         ctx.settings = smoothing, -1 if padding_idx is None else padding_idx
         loss, lse = _layers.forward.call(logits, labels, *ctx.settings)
         ctx.save_for_backward(logits, lse, labels)
-        return loss
+        return exportable(loss, _formula, logits, labels, *ctx.settings)
 
     @staticmethod
     @once_differentiable
