@@ -32,7 +32,9 @@ def carry_dtensors():
     """Return the libraries, whose kernels last as long as they do."""
     if not HAS_DTENSOR:
         return ()
-    functional, dtensor = (torch.library.Library(n, "IMPL") for n in ("_c10d_functional", "_dtensor"))
+    functional, dtensor = (
+        torch.library.Library(n, "IMPL") for n in ("_c10d_functional", "_dtensor")
+    )
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
         operator = getattr(torch.ops._c10d_functional, name).default
         functional.impl(name, functools.partial(through_the_host, operator), "CUDA")

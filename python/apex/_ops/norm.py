@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from apex import _abi, _fast
-from apex._compat import is_compiling
 from apex._ops._call import Call
 from apex._ops._registry import compose, define, is_differentiated, ops
 from apex._ops._tensors import Operands, arithmetic_of, dense, has_work, is_batched
@@ -184,6 +183,27 @@ def _differentiable_gradients(
     )
 
 
+def _gradients(
+    ctx: Any, dy: Tensor, saved: Tensor, weight: Any, bias: Any, *statistics: Tensor
+) -> tuple[Tensor | None, ...]:
+    shape, eps, rms, from_output = ctx.settings
+    if from_output and is_grad_enabled():
+        raise RuntimeError(
+            "A fused norm with memory_efficient=True does not keep its input, which "
+            "create_graph=True needs. Pass memory_efficient=False."
+        )
+    if is_grad_enabled() or (not from_output and is_batched(dy)):
+        return *_differentiable_gradients(dy, saved, shape, weight, bias, eps, rms), None, None
+    _, of_weight, of_bias, _, _ = ctx.needs_input_grad
+    if len(statistics) == 1 and not rms:
+        statistics = statistics[0].chunk(2)
+    mean, flags = None if rms else statistics[0], (rms, from_output, of_weight or of_bias)
+    grads = ops.norm_backward.default(
+        dy, mean, statistics[-1], saved, shape, weight, bias, eps, *flags
+    )
+    return grads[0], grads[1] if of_weight else None, grads[-1] if of_bias else None, None, None
+
+
 class FusedNorm(torch.autograd.Function):
     """Gives a derivative to the results of a forward pass that has been made."""
 
@@ -203,33 +223,46 @@ class FusedNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved, weight, bias, *statistics = ctx.saved_tensors
-        shape, eps, rms, from_output = ctx.settings
-        if is_grad_enabled():
-            if from_output:
-                raise RuntimeError(
-                    "A fused norm with memory_efficient=True does not keep its input, which "
-                    "create_graph=True needs. Pass memory_efficient=False."
-                )
-            return *_differentiable_gradients(dy, saved, shape, weight, bias, eps, rms), None, None
-        _, of_weight, of_bias, _, _ = ctx.needs_input_grad
-        mean, invvar = statistics[0], statistics[-1]
-        rest = saved, shape, weight, bias, eps, rms, from_output, of_weight or of_bias
-        if is_compiling() or not (grads := _fast.norm_backward(dy, mean, invvar, *rest)):
-            if not from_output and is_batched(dy):
-                grads = _differentiable_gradients(dy, saved, shape, weight, bias, eps, rms)
-                return *grads, None, None
-            if len(statistics) == 1:
-                mean, invvar = (None, invvar) if rms else invvar.chunk(2)
-            grads = ops.norm_backward.default(dy, mean, invvar, *rest)
-        return grads[0], grads[1] if of_weight else None, grads[-1] if of_bias else None, None, None
+        return _gradients(ctx, dy, *ctx.saved_tensors)
+
+
+class DirectNorm(FusedNorm):
+    """The same for the fast path's results, whose statistics are one tensor."""
+
+
+def _backward_directly(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    saved, weight, bias, both = tensors = ctx.saved_tensors
+    shape, eps, rms, from_output = ctx.settings
+    _, of_weight, of_bias, _, _ = ctx.needs_input_grad
+    grads = not is_grad_enabled() and _fast.norm_backward(
+        dy, both, both, saved, shape, weight, bias, eps, rms, from_output, of_weight or of_bias
+    )
+    if not grads:
+        return _gradients(ctx, dy, *tensors)
+    return grads[0], grads[1] if of_weight else None, grads[-1] if of_bias else None, None, None
 
 
 # A small norm waits for the host, where each frame of Python shows. The fast path leaves out those
 # that PyTorch puts before the two methods, which serve only torch.func and `vjp`.
-_apply_directly = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
-if not _fast.off:
-    FusedNorm._backward_cls.apply = FusedNorm.backward
+_apply_directly = super(torch.autograd.Function, DirectNorm).apply  # type: ignore[misc]
+DirectNorm._backward_cls.apply = _backward_directly
+
+
+def directly(
+    x: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    memory_efficient: bool,
+) -> Tensor | None:
+    """`norm` on the fast path, in x's dtype, or None if that path declines the call."""
+    differentiated = is_differentiated(x, weight, bias)
+    results = _fast.norm_forward(x, shape, weight, bias, eps, rms, None, 1 if differentiated else 0)
+    if results and differentiated:
+        return _apply_directly(x, weight, bias, (tuple(shape), eps, rms, memory_efficient), results)
+    return results[0] if results else None
 
 
 @compose(
@@ -247,12 +280,11 @@ def norm(
     memory_efficient: bool,
 ) -> Tensor:
     """Return y, in x's dtype unless one is given. Eager code may call this function itself."""
-    differentiated = is_differentiated(x, weight, bias)
-    results = _fast.norm_forward(
-        x, shape, weight, bias, eps, rms, dtype, 1 if differentiated else 0
-    )
-    apply = _apply_directly if results else FusedNorm.apply
-    results = results or ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype)
-    if not differentiated:
+    if dtype is None:
+        y = directly(x, shape, weight, bias, eps, rms, memory_efficient)
+        if y is not None:
+            return y
+    results = ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype)
+    if not is_differentiated(x, weight, bias):
         return results[0]
-    return apply(x, weight, bias, (tuple(shape), eps, rms, memory_efficient), results)
+    return FusedNorm.apply(x, weight, bias, (tuple(shape), eps, rms, memory_efficient), results)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from apex._dispatch import RoutedFunction
-from apex._ops import ops
 from apex._exporting import exportable
+from apex._ops import ops
 from apex.fused_dense import _passes
 from apex.mlp._layers import NONE, autocast, listed, needs_plain_torch, run, wanted_of
 

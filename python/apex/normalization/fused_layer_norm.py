@@ -6,11 +6,13 @@ from typing import Any, Optional, Union
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from apex._autocast_utils import _cast_if_autocast_enabled, _casts_the_result
-from apex._compat import HAS_DTENSOR, is_compiling
+from apex._compat import HAS_DTENSOR, is_compiling, is_in_dynamo
 from apex._dispatch import Layer, is_ordinary, is_wrapped
 from apex._dispatch import norm as _layers
+from apex._ops.norm import directly
 from apex._ops.norm import norm as _norm
 from apex.normalization._autograd import (
     FusedLayerNormAffineFunction,
@@ -87,6 +89,13 @@ def _normalize(
 ) -> Tensor:
     """Run the kernel on a GPU. Elsewhere, and for a tracer or compiler, run plain PyTorch."""
     if not torch.jit.is_scripting():
+        # The usual call comes first. The fast path declines what the rest is for.
+        if not is_in_dynamo() and input.is_cuda and not torch.is_autocast_enabled():
+            same = weight is None or weight.dtype is input.dtype
+            if same and not input.is_nested and forward_ad._current_level < 0:
+                output = directly(input, shape, weight, bias, eps, rms, memory_efficient)
+                if output is not None:
+                    return output
         ordinary = is_ordinary(input)
         if not ordinary and is_wrapped(input) and (HAS_DTENSOR or input.is_cuda or input.is_nested):
             return _unwrapping.call(input, shape, weight, bias, eps, memory_efficient, rms, mixed)
