@@ -4,6 +4,7 @@ import torch
 
 from benchmarks import (
     attention,
+    convolutions,
     focal_loss,
     group_norm,
     index_mul_2d,
@@ -21,6 +22,7 @@ FAMILIES = (
     megatron,
     weight_gradient,
     group_norm,
+    convolutions,
     focal_loss,
     index_mul_2d,
     transducer,

@@ -27,6 +27,7 @@ CLIENTS = WORK / "clients"
 # tests have none, and still reach every kernel of libapex.
 WITHOUT_PRODUCTS = (
     "not (test_amp or test_fp16_utils or test_fused_dense or test_mlp or weight_gradient or "
+    "test_convolutions or test_halo_ranks or "
     "test_parallel_ranks or test_sharded_ranks) or (bias_gradient and float32)"
 )
 HOW_TO_GET_WHEELS = "Download the wheels as docs/developing/testing.md says, into an empty folder."

@@ -7,6 +7,7 @@ from typing import Any
 
 F32, F16, BF16, F64 = range(4)
 DENSE_MOST_ROWS = 2048
+PEER_HANDLE_BYTES, PEER_HEADER_BYTES = 64, 256
 
 STRUCTS: dict[str, Any] = {}
 
@@ -129,6 +130,23 @@ GroupNorm = _struct(
 ChannelSums = _struct(
     "ChannelSums", (c_int64, "batch channels size"), (Array, "dy x"), (c_void_p, "mean")
 )
+Channels = _struct("Channels", (c_int64, "outer channels inner"))
+Epilogue = _struct(
+    "Epilogue",
+    (Channels, "shape"),
+    (Array, "x z mean scale shift z_scale"),
+    (c_void_p, "mask"),
+    (c_int32, "relu"),
+)
+GatedSums = _struct("GatedSums", (Channels, "shape"), (Array, "dy y x mean scale z_scale dx dz"))
+HaloSide = _struct("HaloSide", (c_void_p, "out into own theirs"))
+Halos = _struct(
+    "Halos",
+    (HaloSide, "left right"),
+    (c_int64, "bytes tag"),
+    (c_double, "timeout"),
+    (c_void_p, "failed"),
+)
 ActivationGradients = _struct(
     "ActivationGradients", (c_int64, "rows cols"), (c_int32, "sigmoid"), (Array, "dy y dz dbias")
 )
@@ -222,6 +240,14 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_group_norm_forward": (POINTER(GroupNorm), Array, WORKSPACE),
     "apex_group_norm_backward": (POINTER(GroupNorm), Array, Array, Array, Array, WORKSPACE),
     "apex_channel_sums": (POINTER(ChannelSums), c_void_p),
+    "apex_channel_moments": (POINTER(Channels), Array, c_void_p, WORKSPACE),
+    "apex_gated_sums": (POINTER(GatedSums), c_void_p, WORKSPACE),
+    "apex_epilogue": (POINTER(Epilogue), Array),
+    "apex_peer_allocate": (c_int64, c_void_p),
+    "apex_peer_free": (c_void_p,),
+    "apex_peer_export": (c_void_p, c_void_p),
+    "apex_peer_open": (c_void_p, c_void_p),
+    "apex_peer_exchange": (POINTER(Halos),),
     "apex_activation_backward": (POINTER(ActivationGradients),),
     "apex_softmax_forward": (POINTER(Softmax), Array, Array),
     "apex_softmax_backward": (POINTER(Softmax), Array, Array, Array),

@@ -37,9 +37,23 @@ def batchnorm_forward(
 ) -> Tensor:
     """Return `(input - mean) * inv_std * weight + bias` in the input's dtype."""
     _arguments.check_input(input)
+    return _forward(input, None, mean, inv_std, weight, bias, False)
+
+
+def _forward(
+    input: Tensor,
+    z: Tensor | None,
+    mean: Tensor,
+    inv_std: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    relu: bool,
+) -> Tensor:
     weight, bias = _arguments.or_filled(weight, 1, input), _arguments.or_filled(bias, 0, input)
-    vectors = _arguments.per_channel(input, mean=mean, inv_std=inv_std, weight=weight, bias=bias)
-    return _batch_norm.normalized(input, *vectors)
+    mean, inv_std, weight, bias = _arguments.per_channel(
+        input, mean=mean, inv_std=inv_std, weight=weight, bias=bias
+    )
+    return _batch_norm.normalized(input, mean, inv_std, weight, bias, z, relu)
 
 
 @torch.no_grad()
@@ -49,7 +63,7 @@ def reduce_bn(
     """Return this rank's [sum of dy, sum of dy * (input - mean), dweight, dbias]."""
     dy, weight = _arguments.like_input("dy", dy, input), _arguments.or_filled(weight, 1, input)
     vectors = _arguments.per_channel(input, mean=mean, inv_std=inv_std, weight=weight)
-    total, moment = _batch_norm.gradient_sums(dy, input, *vectors)
+    total, moment = _batch_norm.gradient_sums(dy, input, vectors[0]).unbind()
     # dbias is a copy, because callers reduce the sums in place.
     return [total, moment, (moment * inv_std).to(weight.dtype), total.to(weight.dtype, copy=True)]
 
@@ -70,8 +84,8 @@ def batchnorm_backward(
     mean, inv_std, weight, *sums = _arguments.per_channel(
         input, mean=mean, inv_std=inv_std, weight=weight, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu
     )
-    total = _arguments.counts(count, input).sum()
-    return _batch_norm.input_gradient(dy, input, mean, inv_std, weight, torch.cat(sums), total)
+    means = torch.stack(sums) / _arguments.counts(count, input).sum().clamp(min=1)
+    return _batch_norm.input_gradient(dy, input, mean, inv_std, weight, means)
 
 
 def welford_mean_var_c_last(input: Tensor) -> list[Tensor]:
@@ -89,11 +103,9 @@ def batchnorm_forward_c_last(
     fuse_relu: bool,
 ) -> Tensor:
     """Normalize, add `z` if given, then apply the ReLU if asked."""
-    output = batchnorm_forward(_arguments.as_rows(input), mean, inv_std, weight, bias)
-    output = output.reshape(input.shape)
-    if z is not None:
-        output.add_(_arguments.like_input("z", z, input))
-    return output.relu_() if fuse_relu else output
+    rows = _arguments.as_rows(input)
+    z = None if z is None else _arguments.as_rows(_arguments.like_input("z", z, input))
+    return _forward(rows, z, mean, inv_std, weight, bias, bool(fuse_relu)).reshape(input.shape)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Checks the arguments, and puts them into the form that ATen's kernels take on trust."""
+"""Checks the arguments, and puts them into the form that the passes take."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-/* The one pass of a batch norm that ATen's kernel does in too little precision; fp32 or 16-bit. */
+/* A batch norm's backward sums by sample; fp32 or 16-bit. channels.h has the general form. */
 #pragma once
 
 #include "apex/abi.h"

@@ -1,5 +1,4 @@
 // These kernels are compiled as one unit, since each takes less time than the toolkit's headers.
-#include "contrib/batch_norm.cuh"
 #include "contrib/dense.cuh"
 #include "contrib/focal_loss.cuh"
 #include "contrib/group_norm.cuh"

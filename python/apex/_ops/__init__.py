@@ -2,6 +2,7 @@
 
 from apex._ops import (  # noqa: F401
     batch_norm,
+    channels,
     cross_entropy,
     focal_loss,
     group_norm,

@@ -1,4 +1,4 @@
-"""The one pass of a batch norm that PyTorch's own kernel does in too little precision."""
+"""The sums of a batch norm's backward, for contiguous tensors. channels.py has the general form."""
 
 from __future__ import annotations
 
