@@ -21,7 +21,7 @@ __all__ = ["PeerMemoryPool"]
 def _from_every_rank(row: list[int], gpu: torch.device) -> list[list[int]]:
     if not is_distributed():
         return [row]
-    device = "cpu" if "cpu:" in dist.get_backend_config().replace("cpu:nccl", "") else gpu
+    device = "cpu" if "cpu:gloo" in dist.get_backend_config() else gpu
     own = torch.tensor(row, dtype=torch.int64, device=device)
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(rows, own)
