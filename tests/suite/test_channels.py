@@ -105,6 +105,7 @@ def test_each_walk(device, dtype, shape, layout):
         ((7, 3, 10008), "contiguous"),
         ((7, 3, 10007), "contiguous"),
         ((700, 3, 40), "contiguous"),
+        ((20, 8, 1001), "contiguous"),
         ((2, 2000, 32), "contiguous"),
         ((3, 8, 9001), "last"),
         ((3, 3, 9001), "last"),
@@ -158,7 +159,7 @@ def test_more_elements_than_32_bits_count(shape):
     x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
     x[-1] = 2
     y = ops.channel_affine(x, None, None, x.new_ones(shape[1]), None, None, None, True)
-    assert y[-1].unique().tolist() == [3] and y[0].unique().tolist() == [1]
+    assert (y[-1] == 3).all() and (y[0] == 1).all()
     each, ones = x[-1, 0].numel(), torch.ones(shape[1], dtype=torch.float64)
     assert_close(ops.channel_moments(x)[0], ones * 2 / len(x))
     assert_close(ops.gated_sums(x, y, y, None, None, None, 0)[0][1], ones * 6 * each)

@@ -59,7 +59,9 @@ def test_each_function_and_its_passes(device, dtype, name, layout, padding, stri
     expected = expected * (scale if frozen else 1) + b
     expected = expected * exact(t["mask"]) if "mask" in inputs else expected
     assert_near(y, expected.detach() if name == "ConvBias" else expected.detach().relu(), tolerance)
-    assert y.dtype == dtype and (layout is not last or y.stride(1) == 1)
+    # The layout is that of PyTorch's convolution, which on a GPU has no channels-last fp64.
+    is_last = layout is last and (device, dtype) != ("cuda", torch.float64)
+    assert y.dtype == dtype and (y.stride(1) == 1 or not is_last)
     assert torch.equal(direct if frozen else direct[0], y)
     # Rounding may put a value on the other side of zero, so the result says where the ReLU passed.
     expected.backward(exact(t["dy"]) * (1 if name == "ConvBias" else exact(y) > 0))

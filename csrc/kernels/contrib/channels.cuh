@@ -60,8 +60,10 @@ void with_run(const ApexChannels& shape, std::initializer_list<ApexArray> arrays
   with_vector_run(dtype, [&](auto run) { body(run, planes); });
 }
 
-// Plans at most about `blocks` blocks, whose threads have four runs or more.
-inline Walk plan(const ApexChannels& shape, int count, bool planes, int blocks) {
+// Plans at most about `blocks` blocks, whose threads have about eight runs or more. With few rows,
+// a block takes up to `most_lanes` narrow strips, so that its threads still have some.
+inline Walk plan(const ApexChannels& shape, int count, bool planes, int blocks,
+                 unsigned most_lanes = kMostLanes) {
   Walk walk{};
   walk.planes = planes;
   walk.inner = shape.inner;
@@ -70,9 +72,12 @@ inline Walk plan(const ApexChannels& shape, int count, bool planes, int blocks) 
   walk.width = planes ? shape.inner / count : 1;
   walk.strips = walk.cols / (walk.width * count);
   walk.lanes = 1;
-  while (!planes && walk.lanes < walk.strips && walk.lanes < kMostLanes) walk.lanes *= 2;
+  while (!planes && walk.lanes < walk.strips && walk.lanes < most_lanes &&
+         (walk.lanes < kMostLanes || shape.outer < 16 * kThreads / walk.lanes)) {
+    walk.lanes *= 2;
+  }
   walk.strip_blocks = blocks_for(walk.strips, walk.lanes);
-  const int64_t rows = kThreads / walk.lanes, most = ceil_div(shape.outer * walk.width, 4 * rows);
+  const int64_t rows = kThreads / walk.lanes, most = ceil_div(shape.outer * walk.width, 8 * rows);
   walk.shares = std::clamp<int64_t>(blocks / walk.strip_blocks, 1, most);
   const int64_t step = walk.shares * rows;
   walk.step_runs = step % walk.width;

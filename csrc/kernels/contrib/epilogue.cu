@@ -70,7 +70,7 @@ int32_t apex_epilogue(ApexQueue queue, const ApexEpilogue* args, ApexArray y) {
     with_run(args->shape, {args->x, args->z, y}, aligned, 4, [&](auto run, bool planes) {
       const auto kernel = epilogue<decltype(run)>;
       const int blocks = 4 * gpu.resident_blocks(kernel, kThreads);
-      const Walk walk = plan(args->shape, decltype(run)::kCount, planes, blocks);
+      const Walk walk = plan(args->shape, decltype(run)::kCount, planes, blocks, kThreads);
       gpu.launch(kernel, walk.blocks(), walk.block(), walk, *args, y);
     });
   });
