@@ -42,6 +42,16 @@ Adam = _struct(
     (c_int32, "decoupled_decay bias_correction"),
 )
 StepState = _struct("StepState", (c_void_p, "lr step inv_scale skip"))
+LeanAdam = _struct(
+    "LeanAdam",
+    (Adam, "moments"),
+    (Scalar, "lr inv_scale"),
+    (c_int64, "step"),
+    (c_void_p, "steps skip"),
+    (c_int64, "seed"),
+    (c_void_p, "offsets"),
+    (c_int32, "stochastic"),
+)
 LegacyAdam = _struct(
     "LegacyAdam",
     (c_double, "step_size beta1 beta2 eps weight_decay"),
@@ -205,6 +215,7 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_adam": (_LISTS, POINTER(Adam), c_double, c_int64),
     "apex_adam_capturable": (_LISTS, POINTER(Adam), POINTER(StepState)),
     "apex_adam_step": (_LISTS, POINTER(Adam), POINTER(StepState)),
+    "apex_lean_adam": (_LISTS, POINTER(LeanAdam)),
     "apex_legacy_adam": (_LISTS, POINTER(LegacyAdam)),
     "apex_sgd": (_LISTS, POINTER(Sgd)),
     "apex_lars_step": (_LISTS, POINTER(LarsStep)),

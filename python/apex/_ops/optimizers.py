@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -103,6 +105,60 @@ def adam_step(
     )
     settings = moments(lists.op, beta1, beta2, eps, decoupled, corrected, decay)
     lists.apply("apex_adam_step", settings, state)
+
+
+@define(
+    "(Tensor[] g, Tensor(a!)[] p, Tensor(b!)[] m, Tensor(c!)[] v, Tensor(d!)[] rests, float lr,"
+    " Tensor? device_lr, SymInt step, Tensor? steps, Tensor? flag, Tensor? inv_scale, float beta1,"
+    " float beta2, float eps, bool decoupled, bool bias_correction, float weight_decay,"
+    " bool stochastic, int seed, int[] offsets) -> ()"
+)
+def lean_adam(
+    g: Tensors,
+    p: Tensors,
+    m: Tensors,
+    v: Tensors,
+    rests: Tensors,
+    lr: float,
+    device_lr: Tensor | None,
+    step: int,
+    steps: Tensor | None,
+    flag: Tensor | None,
+    inv_scale: Tensor | None,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    decoupled: bool,
+    corrected: bool,
+    decay: float,
+    stochastic: bool,
+    seed: int,
+    offsets: Sequence[int],
+) -> None:
+    """`rests` are fp32 masters or int16 remainders. They and the shards' `offsets` may be empty."""
+    if odd := {rest.dtype for rest in rests} - {torch.float32, torch.int16}:
+        raise RuntimeError(
+            f"FusedAdam: a master or remainder is {odd.pop()}. "
+            "Keep masters in float32, and remainders in int16."
+        )
+    rests = [rest.view(torch.bfloat16) if rest.dtype is torch.int16 else rest for rest in rests]
+    lists = Lists("FusedAdam", "rwwww", g, p, m, v, *if_given(rests), beside=flag)
+    if len(offsets) not in (0, lists.slots):
+        raise RuntimeError(
+            f"FusedAdam: there are {len(offsets)} offsets for {lists.slots} tensors. "
+            "Pass one for each, or none."
+        )
+    table = array("q", offsets)
+    settings = _abi.LeanAdam(
+        moments(lists.op, beta1, beta2, eps, decoupled, corrected, decay),
+        lists.number("lr", lr, device_lr),
+        lists.number("inv_scale", 1.0, inv_scale),
+        step_count(lists, step, corrected),
+        None if steps is None else lists.for_each_slot("steps", steps, dtype=torch.int32),
+        None if flag is None else lists.flag(flag),
+        *(seed, table.buffer_info()[0] if table else None, stochastic),
+    )
+    lists.apply("apex_lean_adam", settings)
 
 
 @define(

@@ -87,7 +87,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if (self._counts_steps and not self._takes_device_counts) or any(
             has_dtensor(group["params"][:1]) for group in self.param_groups
         ):
-            _outside_graphs(step)
+            outside_graphs(step)
         else:
             step()
 
@@ -105,6 +105,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _state_dtype(self, param: Tensor) -> torch.dtype:
         """16 bits would lose the squares of small gradients, and any slow decay."""
         return torch.promote_types(param.dtype, torch.float32)
+
+    def _dtype_in(self, group: Group, key: str, param: Tensor) -> torch.dtype:
+        """The dtype of one of `_state_keys`, for a class whose groups may choose it."""
+        return self._state_dtype(param)
 
     def _step(self, work: Work, step: Step, update: Callable[..., None]) -> None:
         (self._step_shards if is_sharded(work) else self._step_groups)(work, step, update)
@@ -172,7 +176,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         "Give their parameters to an optimizer of torch.optim."
                     )
         return [
-            (group, self._batches([each, group["params"]]))
+            (group, self._batches(group, [each, group["params"]]))
             for group, each in zip(self.param_groups, grads)
             if group["params"]
         ]
@@ -204,11 +208,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             return
         self._known_states = frozenset(map(id, self.state.values()))
         for param, state in self.state.items():
-            for key in (*self._state_keys, _checkpoints.MASTER):
+            for key in (*self._state_keys, _checkpoints.MASTER, _checkpoints.REMAINDER):
                 if isinstance(param, Tensor) and param.dim() == 0 and key in state:
                     state[key] = state[key].to(param.device)
 
-    def _batches(self, lists: list[list[Any]]) -> list[Batch]:
+    def _batches(self, group: Group, lists: list[list[Any]]) -> list[Batch]:
         """Take gradients, some of them None, then parameters, then any lists to go last."""
         if any(grad is None for grad in lists[0]):
             lists = [[t for t, grad in zip(each, lists[0]) if grad is not None] for each in lists]
@@ -217,19 +221,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         fresh = [first not in state for state in states]
         for param, state in zip(params, states) if any(fresh) else ():
             if first not in state:
-                self._start_state(param, state)
+                self._start_state(group, param, state)
         columns = [[state[key] for state in states] for key in self._state_keys]
         whole = Batch([*lists[:2], *columns, *lists[2:]], states)
         parts = divide(whole, list(zip([param.get_device() for param in params], fresh)))
         return [Batch(part.lists, part.states, key[1]) for key, part in parts.items()]
 
-    def _start_state(self, param: Tensor, state: State) -> None:
+    def _start_state(self, group: Group, param: Tensor, state: State) -> None:
         refuse_capture(param.device, "each replay would make the state anew", WARM_UP)
         if self._counts_steps:
             state.setdefault("step", 0)
         for key in self._state_keys:
             if key not in state:
-                state[key] = torch.zeros_like(param, dtype=self._state_dtype(param))
+                state[key] = torch.zeros_like(param, dtype=self._dtype_in(group, key, param))
 
     # Checkpoints and copies
 
@@ -265,11 +269,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             for state in states:
                 state.pop("step", None)  # torch's Adagrad counts steps for its lr_decay
 
-    def _take_state(self, param: Tensor, saved: State) -> State:
+    def _take_state(self, group: Group, param: Tensor, saved: State) -> State:
         """Take out of a checkpoint's state what torch must not cast, and return copies of it."""
         saved.pop(_checkpoints.MASTER, None)
         return {
-            key: _checkpoints.copy_for(param, value, self._state_dtype(param), key)
+            key: _checkpoints.copy_for(param, value, self._dtype_in(group, key, param), key)
             for key in self._state_keys
             if (value := saved.pop(key, None)) is not None
         }
@@ -304,8 +308,8 @@ def _negated(batch: Batch) -> Batch:
 
 
 @torch._disable_dynamo
-def _outside_graphs(function: Callable[[], None]) -> None:
-    function()
+def outside_graphs(function: Callable[..., None], *arguments: Any) -> None:
+    function(*arguments)
 
 
 def evaluate(closure: Closure) -> Any:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from apex._multi_tensor.shards import copy_into
 from apex.optimizers._batches import Group, State
-from apex.optimizers._settings import FOREIGN, complete
+from apex.optimizers._settings import FOREIGN, LEAN, complete
 
 Checkpoint = dict[str, Any]
 MASTER = "master_param"
+REMAINDER = "param_remainder"
 
 
 def load(optimizer: Any, checkpoint: Checkpoint, load_by_torch: Any) -> None:
@@ -33,7 +34,7 @@ def load(optimizer: Any, checkpoint: Checkpoint, load_by_torch: Any) -> None:
             theirs = [states.get(index, {}) for index in group["params"]]
             optimizer._fit_group(group, theirs, own["params"])
             for param, state in zip(own["params"], theirs):
-                if taken := optimizer._take_state(param, state):
+                if taken := optimizer._take_state(group, param, state):
                     kept[param] = taken
         return {**saved, "state": {k: v for k, v in states.items() if v}, "param_groups": groups}
 
@@ -67,7 +68,7 @@ def fit_settings(name: str, saved: Group, own: Group, defaults: Group) -> None:
             )
     if "adam_w_mode" in defaults and "decoupled_weight_decay" in saved:
         saved["adam_w_mode"] = saved.pop("decoupled_weight_decay")
-    complete(saved, own, defaults)
+    complete(saved, own, {**defaults, **{key: own[key] for key in LEAN if key in own}})
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].item()
 

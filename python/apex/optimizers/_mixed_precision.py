@@ -168,9 +168,9 @@ class MixedPrecisionOptimizer(FusedOptimizer):
             if state or (param.requires_grad if is_sharded else not master.equal(param.to(master))):
                 states[index] = {**state, MASTER: master}
 
-    def _take_state(self, param: Tensor, saved: State) -> State:
+    def _take_state(self, group: Group, param: Tensor, saved: State) -> State:
         master = saved.get(MASTER)
-        taken = super()._take_state(param, saved)
+        taken = super()._take_state(group, param, saved)
         if master is not None and self._needs_master(param):
             taken[MASTER] = copy_for(param, master, self._state_dtype(param), "master")
         return taken

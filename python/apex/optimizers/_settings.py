@@ -15,6 +15,14 @@ from apex.optimizers._scalars import refuse_capture, scalar
 _NEVER_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "trust_coefficient")
 # Settings of torch.optim that no fused optimizer has.
 FOREIGN = ("amsgrad", "lr_decay")
+# FusedAdam's settings that save memory, and what a group that lacks one has.
+LEAN = {
+    "exp_avg_dtype": torch.float32,
+    "exp_avg_sq_dtype": torch.float32,
+    "store_param_remainders": False,
+    "stochastic_rounding": False,
+    "rounding_seed": 0,
+}
 
 
 def switch(key: str, inverted: bool = False) -> Any:

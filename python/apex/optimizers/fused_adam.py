@@ -10,7 +10,7 @@ from apex._multi_tensor import adam
 from apex._ops import operator
 from apex.optimizers._base import Closure, evaluate
 from apex.optimizers._batches import Batch, Group
-from apex.optimizers._mixed_precision import MixedPrecisionOptimizer
+from apex.optimizers._lean import LeanAdam, is_lean, lean_defaults
 from apex.optimizers._scalars import scalar
 from apex.optimizers._settings import refuse_amsgrad, switch
 from apex.optimizers._step import Step
@@ -30,16 +30,20 @@ def adam_step(
     )
 
 
-class FusedAdam(MixedPrecisionOptimizer):
+class FusedAdam(LeanAdam):
     """Adam, or with `adam_w_mode` AdamW, in a few kernel launches for all parameters.
 
-    The moments are at least fp32. `capturable` keeps `lr` and the counts on the device, so that a
-    CUDA graph can hold the step and GradScaler need not wait for it. `master_weights` then adds an
-    fp32 copy of each parameter to accumulate in.
+    `capturable` keeps `lr` and the counts on the device, so that a CUDA graph can hold the step and
+    GradScaler need not wait for it. `master_weights` then adds an fp32 copy of each parameter to
+    accumulate in.
+
+    The moments are at least fp32, unless `exp_avg_dtype` or `exp_avg_sq_dtype` is torch.bfloat16.
+    Such a moment is rounded stochastically, and with `stochastic_rounding` so is a 16-bit
+    parameter. `store_param_remainders` instead keeps the 16 bits that a bf16 parameter lacks of
+    fp32. All replicas of a parameter need the same `rounding_seed`.
     """
 
-    _state_keys = ("exp_avg", "exp_avg_sq")
-    _attributes = (*MixedPrecisionOptimizer._attributes, "capturable", "master_weights")
+    _attributes = (*LeanAdam._attributes, "capturable", "master_weights")
 
     adam_w_mode = switch("adam_w_mode")
     multi_tensor_adam = staticmethod(adam.multi_tensor_adam)
@@ -59,6 +63,12 @@ class FusedAdam(MixedPrecisionOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        store_param_remainders: bool = False,
+        stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedAdam")
         if master_weights and not capturable:
@@ -73,6 +83,10 @@ class FusedAdam(MixedPrecisionOptimizer):
             "eps": eps,
             "weight_decay": weight_decay,
             "adam_w_mode": adam_w_mode,
+            **lean_defaults(
+                *(exp_avg_dtype, exp_avg_sq_dtype),
+                *(store_param_remainders, stochastic_rounding, rounding_seed),
+            ),
         }
         super().__init__(params, defaults, set_grad_none)
 
@@ -98,6 +112,9 @@ class FusedAdam(MixedPrecisionOptimizer):
         return loss
 
     def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
+        if is_lean(group) and batch.params[0].dtype is not torch.float64:
+            self._update_lean(step, group, batch, count)
+            return
         if isinstance(count, Tensor):
             device = batch.device
             adam_step(group, batch.lists, count, step.skip(device), step.inv_scale(device))

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from apex.optimizers._settings import refuse_amsgrad
@@ -12,7 +13,8 @@ from apex.optimizers.fused_adam import FusedAdam
 class FusedAdamW(FusedAdam):
     """`FusedAdam` with the signature and the defaults of `torch.optim.AdamW`.
 
-    `foreach` and `fused` have no effect: a step always takes few kernel launches.
+    `foreach` and `fused` have no effect: a step always takes few kernel launches. The arguments
+    after them are those of `FusedAdam`.
     """
 
     def __init__(
@@ -29,6 +31,11 @@ class FusedAdamW(FusedAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        store_param_remainders: bool = False,
+        stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedAdamW")
         if differentiable:
@@ -38,5 +45,10 @@ class FusedAdamW(FusedAdam):
             )
         self._maximize = maximize
         super().__init__(
-            params, lr, betas=betas, eps=eps, weight_decay=weight_decay, capturable=capturable
+            params, lr, betas=betas, eps=eps, weight_decay=weight_decay, capturable=capturable,
+            exp_avg_dtype=exp_avg_dtype,
+            exp_avg_sq_dtype=exp_avg_sq_dtype,
+            store_param_remainders=store_param_remainders,
+            stochastic_rounding=stochastic_rounding,
+            rounding_seed=rounding_seed,
         )

@@ -124,8 +124,8 @@ class FusedNovoGrad(FusedOptimizer):
             for state, norm in zip(each, vector):
                 state[_NORM] = norm
 
-    def _take_state(self, param: Tensor, saved: State) -> State:
-        taken = super()._take_state(param, saved)
+    def _take_state(self, group: Group, param: Tensor, saved: State) -> State:
+        taken = super()._take_state(group, param, saved)
         if _NORM in saved:
             taken[_NORM] = saved.pop(_NORM).to(param.device, torch.float32, copy=True)
         return taken

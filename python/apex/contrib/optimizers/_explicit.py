@@ -45,13 +45,13 @@ class ExplicitOptimizer(FusedOptimizer):
                     copied.append((param, grad, output))
             sorted_groups.append([slots for slots in (plain, copied) if slots])
         return [
-            (group, [batch for slots in parts for batch in self._batches_of(slots)])
+            (group, [batch for slots in parts for batch in self._batches_of(group, slots)])
             for group, parts in zip(groups, sorted_groups)
         ]
 
-    def _batches_of(self, slots: list[tuple[Tensor, ...]]) -> list[Batch]:
+    def _batches_of(self, group: Group, slots: list[tuple[Tensor, ...]]) -> list[Batch]:
         params, grads, *outputs = map(list, zip(*slots))
-        return self._batches([grads, params, *outputs])
+        return self._batches(group, [grads, params, *outputs])
 
     def _check(self, tensor: Any, param: Tensor, role: str) -> None:
         name = type(self).__name__
