@@ -137,7 +137,7 @@ def dtensor_case(device: str = "cuda") -> Case:
 
 
 def master_cases() -> list[Case]:
-    """A bf16 model with master weights. The floor leaves out the reads that follow the model."""
+    """A bf16 model. With masters, the floor leaves out the reads that follow the model."""
     shapes = MODELS["GPT-2 124M"]
 
     def prepare(make: Any, **options: Any) -> Contenders:
@@ -150,8 +150,13 @@ def master_cases() -> list[Case]:
     lamb = partial(
         prepare, optimizers.FusedMixedPrecisionLamb, reduced_precision_dtype=torch.bfloat16
     )
+    moments = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+    lean = partial(prepare, optimizers.FusedAdam, **moments, stochastic_rounding=True)
+    exact = partial(prepare, optimizers.FusedAdam, **moments, store_param_remainders=True)
     count = sum(map(prod, shapes))
     return [
+        Case("Adam, GPT-2 124M bfloat16, lean", lean, 14 * count),
+        Case("Adam, GPT-2 124M bfloat16, lean with remainders", exact, 18 * count),
         Case("Adam, GPT-2 124M bfloat16 with masters", adam, 30 * count),
         Case("LAMB, GPT-2 124M bfloat16 with masters", lamb, 42 * count),
     ]

@@ -23,6 +23,7 @@ from .dtensor_support import (
     spread,
     whole,
 )
+from .optimizing import LEAN
 from .support import new_flag
 
 
@@ -54,6 +55,23 @@ def check_every_optimizer_follows_its_unsharded_run_in_float64(device, rank, siz
             for optimizer in both:
                 optimizer.step()
         assert_same(sharded, plain, name)
+
+
+def check_rows_round_as_the_whole_and_other_shards_unlike_each_other(device, rank, size):
+    chosen = [cases(device, size)[index] for index in (0, 1, 2, 4, 5, 8)]
+    for capturable in (False, True):
+        plain, sharded = map(as_parameters, draw(chosen, device, torch.bfloat16))
+        give(chosen, device, plain, sharded, torch.bfloat16)
+        for params in (plain, sharded):
+            optimizers.FusedAdam(params, capturable=capturable, **LEAN).step()
+        assert_same(sharded, plain, tolerance=0)
+    _, grid, placements, _ = cases(device, size)[7]
+    ones = torch.ones(8, 64, device=device, dtype=torch.bfloat16)
+    param = torch.nn.Parameter(spread(ones, grid, placements))
+    param.grad = spread(ones, grid, placements)
+    optimizers.FusedAdam([param], lr=2**-9, **LEAN).step()
+    left, right = whole(param).chunk(2, 1)
+    assert 0.35 < (left == right).double().mean() < 0.65
 
 
 def check_adam_and_lamb_follow_their_formulas(device, rank, size):

@@ -12,6 +12,7 @@ from apex.contrib import optimizers as contrib
 from . import small_llama
 from .dtensor_support import MAKERS, assert_same, fully_shard, mesh_of, spread, whole
 from .old_torch import require_torch
+from .optimizing import LEAN
 
 LLAMA_SETTINGS = {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}
 LLAMA_STEPS = range(20), range(20, 40)
@@ -113,6 +114,10 @@ def every_pair(device, mesh):
         is_narrow = name in ("Adam with masters", "mixed LAMB")
         model = new_model(device, mesh, torch.bfloat16 if is_narrow else torch.float32)
         pairs[name] = model, make(model.parameters())
+    for name, remainders in (("lean Adam", False), ("Adam with remainders", True)):
+        model = new_model(device, mesh, torch.bfloat16)
+        options = {**LEAN, "store_param_remainders": remainders}
+        pairs[name] = model, MAKERS["Adam"](model.parameters(), **options)
     for name, module in (("Adam", fp16_utils), ("contrib Adam", contrib)):
         model = new_model(device, mesh, torch.float16)
         scaling = {"dynamic_loss_scale": True, "dynamic_loss_args": {"init_scale": 8}}

@@ -9,6 +9,9 @@ from torch import nn
 
 from .support import random
 
+BF16_MOMENTS = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+LEAN = {**BF16_MOMENTS, "stochastic_rounding": True}
+
 
 def unit(device, size=1, dtype=torch.float32):
     """Return a parameter of ones whose gradient is ones."""

@@ -13,6 +13,7 @@ from apex.contrib import optimizers as older
 from apex.normalization import FusedLayerNorm
 
 from .amp_support import backward, fresh_amp  # noqa: F401
+from .optimizing import BF16_MOMENTS, LEAN
 from .support import KEEPS_FRAMES
 
 pytestmark = pytest.mark.skipif(KEEPS_FRAMES, reason="not run: too slow under a sanitizer")
@@ -41,13 +42,13 @@ def loss_of(model, size, generator):
     is_noise = torch.rand(size, LENGTH, generator=generator) < 0.2
     targets = torch.where(is_noise, noise, (5 * words[:, :1] + 1) % WORDS)
     device = model.head.weight.device
-    logits = model(words.to(device))
+    logits = model(words.to(device)).float()
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten().to(device))
 
 
-def trained_loss(device, make, level=None, norm=FusedLayerNorm):
+def trained_loss(device, make, level=None, norm=FusedLayerNorm, dtype=torch.float32):
     torch.manual_seed(0)
-    model, generator = Transformer(norm).to(device), torch.Generator().manual_seed(1)
+    model, generator = Transformer(norm).to(device, dtype), torch.Generator().manual_seed(1)
     optimizer = make(model.parameters())
     if level:
         amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024, verbosity=0)
@@ -88,6 +89,14 @@ MAKERS = {
 @pytest.mark.parametrize("make", MAKERS.values(), ids=list(MAKERS))
 def test_each_optimizer(device, make):
     assert trained_loss(device, make) < 1.03 * torchs_loss(device)
+
+
+@pytest.mark.parametrize(
+    "options", [LEAN, {**BF16_MOMENTS, "store_param_remainders": True}], ids=["rounding", "remainders"]
+)
+def test_the_lean_adam_on_a_bf16_model(device, options):
+    loss = trained_loss(device, partial(ADAM, **options), dtype=torch.bfloat16)
+    assert loss == pytest.approx(torchs_loss(device), rel=0.01)
 
 
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3", "O4", "O5"])

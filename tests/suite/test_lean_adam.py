@@ -1,7 +1,6 @@
 """FusedAdam with bf16 moments, remainders or stochastic rounding."""
 
 import copy
-import itertools
 import math
 from functools import partial
 
@@ -17,6 +16,8 @@ from . import reference
 from .amp_support import backward, fresh_amp  # noqa: F401
 from .old_torch import require_torch
 from .optimizing import (
+    LEAN,
+    BF16_MOMENTS,
     give_gradients,
     new_params,
     saved_and_loaded,
@@ -27,8 +28,6 @@ from .optimizing import (
 from .support import LAYOUTS, arranged, assert_close, exact, no_synchronisation, random, short
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-MOMENTS = {"exp_avg_dtype": BF16, "exp_avg_sq_dtype": BF16}
-LEAN = {**MOMENTS, "stochastic_rounding": True}
 REMAINDERS = {"store_param_remainders": True}
 MASTERS = {"capturable": True, "master_weights": True}
 KINDS = {
@@ -80,7 +79,7 @@ def test_each_step_is_adams_but_for_one_rounding(device, options, dtype):
     params = [nn.Parameter(random(shape, dtype, device)) for shape in shapes]
     params += [nn.Parameter(random((9, 8), dtype, device, layout)) for layout in LAYOUTS]
     params += [nn.Parameter(random(3, FP32, device))]
-    optimizer = FusedAdam([*params, unit(device, 0, dtype)], 0.1, weight_decay=0.3, **options)
+    optimizer = FusedAdam([*params, unit(device, 0, dtype)], 0.125, weight_decay=0.3, **options)
     before = [[exact(p), exact(p) * 0, exact(p) * 0] for p in params]
     for step in (1, 2, 3):
         give_gradients(params, step)
@@ -90,7 +89,8 @@ def test_each_step_is_adams_but_for_one_rounding(device, options, dtype):
         for index, (param, g) in enumerate(zip(params, grads)):
             state = optimizer.state[param]
             stored = weight_of(param, state), state["exp_avg"], state["exp_avg_sq"]
-            right = reference.adam(g, *before[index], 0.1, 0.9, 0.999, 1e-8, step, mode, True, 0.3)
+            settings = 0.125, 0.9, 0.999, 1e-8, step, mode, True, 0.3
+            right = reference.adam(g, *before[index], *settings)
             for place, (ours, expected) in enumerate(zip(stored, right)):
                 if ours.element_size() == 2 and (place or "stochastic_rounding" in options):
                     assert_is_a_neighbour(ours, expected)
@@ -126,7 +126,7 @@ def test_rounding_is_unbiased_and_independent(device, dtype, start, spacing):
         assert means.abs().max() < 4.5 / math.sqrt(count)
 
 
-@pytest.mark.parametrize("options", [LEAN, MOMENTS])
+@pytest.mark.parametrize("options", [LEAN, BF16_MOMENTS])
 def test_a_second_moment_decays_and_small_steps_add_up(device, options):
     param = unit(device, 4096, BF16)
     optimizer = FusedAdam([param], lr=1e-3, weight_decay=0.5, eps=1e9, **options)
@@ -226,7 +226,7 @@ def test_a_checkpoint_with_masters_becomes_lean(device):
     train(old := FusedAdam(params, **MASTERS), range(3))
     # A tie that was rounded towards zero.
     params[2].data[0], old.state[params[2]]["master_param"][0] = 1.0, 1 + 2**-8
-    new = FusedAdam([{"params": params, **MOMENTS, **REMAINDERS}])
+    new = FusedAdam([{"params": params, **BF16_MOMENTS, **REMAINDERS}])
     new.load_state_dict(old.state_dict())
     for param in params:
         theirs, ours = old.state[param], new.state[param]
@@ -242,7 +242,7 @@ def test_the_defaults_add_no_key():
 
 def test_a_group_obeys_its_own_settings_and_their_changes(device):
     first, second = unit(device, 3, BF16), unit(device, 3, BF16)
-    optimizer = FusedAdam([{"params": [first]}, {"params": [second], **MOMENTS, **REMAINDERS}])
+    optimizer = FusedAdam([{"params": [first]}, {"params": [second], **BF16_MOMENTS, **REMAINDERS}])
 
     def dtypes():
         optimizer.step()
@@ -286,6 +286,7 @@ def test_an_fp16_parameter_has_no_remainders(device):
     assert params[0] == 1
 
 
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
 @pytest.mark.parametrize("capturable", [False, True])
 def test_a_grad_scaler_skips_and_unscales(device, capturable):
     require_torch((2, 3), "a GradScaler for every device")
@@ -350,7 +351,7 @@ def test_a_graph_rounds_anew_in_each_replay(name):
     captured.step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured.step()
-    for step in itertools.chain([graph.replay] * 3, [plain.step] * 4):
+    for step in [graph.replay] * 3 + [plain.step] * 4:
         step()
     assert_equal(captured, plain)
 

@@ -13,7 +13,7 @@ from apex._compat import torch_is_before
 from apex.contrib import optimizers as older
 
 from . import reference
-from .optimizing import saved_and_loaded, through_distributed_checkpoint
+from .optimizing import LEAN, saved_and_loaded, through_distributed_checkpoint
 from .support import each_dtype, exact, random
 
 
@@ -79,6 +79,8 @@ KINDS = {
     "Adam": (optimizers.FusedAdam, {}, adam, ADAM),
     "capturable Adam": (optimizers.FusedAdam, ON_DEVICE, adam, ADAM),
     "Adam with masters": (optimizers.FusedAdam, {**ON_DEVICE, "master_weights": True}, adam, ADAM),
+    "lean Adam": (optimizers.FusedAdam, LEAN, adam, ADAM),
+    "capturable lean Adam": (optimizers.FusedAdam, {**ON_DEVICE, **LEAN}, adam, ADAM),
     "LAMB": (optimizers.FusedLAMB, {}, lamb, LAMB),
     "LAMB with masters": (optimizers.FusedMixedPrecisionLamb, {}, lamb, LAMB),
     "SGD": (optimizers.FusedSGD, {}, sgd, SGD),
@@ -134,7 +136,13 @@ class Run:
             state = self.optimizer.state.get(param, {})
             assert int(state.get("step", x.steps)) == x.steps
             slack = 1e-5 + (eps / 4 if "momentum_buffer" in state else 0)
-            torch.testing.assert_close(exact(param), x.p, rtol=eps / 2, atol=slack)
+            is_lean = "stochastic_rounding" in self.options
+            rtol = eps if is_lean else eps / 2
+            torch.testing.assert_close(exact(param), x.p, rtol=rtol, atol=slack)
+            if is_lean and state:
+                stored = exact(state["exp_avg"]), exact(state["exp_avg_sq"])
+                torch.testing.assert_close(stored, (x.m, x.v), rtol=2**-7, atol=1e-6)
+                x.m, x.v = stored
             if not self.has_masters:
                 # What is stored in 16 bits goes on from its rounded value.
                 x.p = exact(param)
