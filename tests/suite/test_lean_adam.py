@@ -16,8 +16,8 @@ from . import reference
 from .amp_support import backward, fresh_amp  # noqa: F401
 from .old_torch import require_torch
 from .optimizing import (
-    LEAN,
     BF16_MOMENTS,
+    LEAN,
     give_gradients,
     new_params,
     saved_and_loaded,
@@ -219,6 +219,7 @@ def test_a_run_resumes_bit_for_bit(device, options, way):
     for each in (optimizer, new):
         train(each, range(3, 6))
     assert_equal(optimizer, new)
+    assert new.param_groups[0]["exp_avg_dtype"] is options.get("exp_avg_dtype", FP32)
 
 
 def test_a_checkpoint_with_masters_becomes_lean(device):
@@ -260,7 +261,7 @@ def test_a_group_obeys_its_own_settings_and_their_changes(device):
     ("options", "words"),
     [
         ({"exp_avg_sq_dtype": FP16}, "vanish.*torch.bfloat16"),
-        ({"exp_avg_dtype": "bfloat16"}, "exp_avg_dtype is 'bfloat16'"),
+        ({"exp_avg_dtype": "int8"}, "exp_avg_dtype is 'int8'"),
         ({**LEAN, "rounding_seed": -1}, "rounding_seed"),
         (REMAINDERS, "Leave out master_weights"),
     ],
@@ -330,7 +331,9 @@ def test_a_compiled_step_is_the_same(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "bytes_each"), [("capturable", 4), ("lean", 4), ("remainders", 6)])
+@pytest.mark.parametrize(
+    ("name", "bytes_each"), [("capturable", 4), ("lean", 4), ("remainders", 6)]
+)
 def test_a_step_neither_waits_nor_takes_more_memory_than_its_state(name, bytes_each):
     optimizer = FusedAdam([unit("cuda", count := 2**22, BF16)], **KINDS[name])
     torch.cuda.reset_peak_memory_stats()

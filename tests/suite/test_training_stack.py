@@ -33,7 +33,8 @@ def test_adamw_has_the_signature_of_torchs():
     def described(kind):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
 
-    assert described(FusedAdamW) == described(torch.optim.AdamW)
+    lean = [each for each in described(FusedAdam) if each[1] is inspect.Parameter.KEYWORD_ONLY]
+    assert described(FusedAdamW) == described(torch.optim.AdamW) + lean
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,10 @@ from apex.optimizers._step import Step
 
 _lean_adam = operator("lean_adam")
 
+_DTYPE_KEYS = ("exp_avg_dtype", "exp_avg_sq_dtype")
+# A checkpoint holds their names, since a dtype does not load with `weights_only` in every release.
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
 
 def lean_defaults(*values: Any) -> Group:
     """Take a value for each of `LEAN`. An optimizer that uses none has none in its checkpoints."""
@@ -43,7 +47,8 @@ def is_lean(group: Group) -> bool:
 
 
 def _setting(group: Group, key: str) -> Any:
-    return group.get(key, LEAN[key])
+    value = group.get(key, LEAN[key])
+    return _DTYPES.get(value, value) if isinstance(value, str) else value
 
 
 class LeanAdam(MixedPrecisionOptimizer):
@@ -52,8 +57,8 @@ class LeanAdam(MixedPrecisionOptimizer):
     _state_keys = ("exp_avg", "exp_avg_sq")
 
     def _check(self, group: Group) -> None:
-        for key in ("exp_avg_dtype", "exp_avg_sq_dtype"):
-            if (dtype := _setting(group, key)) not in (torch.float32, torch.bfloat16):
+        for key in _DTYPE_KEYS:
+            if (dtype := _setting(group, key)) not in _DTYPES.values():
                 cause = "Small gradients vanish in it. " if dtype is torch.float16 else ""
                 raise ValueError(f"{key} is {dtype!r}. {cause}Use torch.float32 or torch.bfloat16.")
         seed = _setting(group, "rounding_seed")
@@ -155,8 +160,15 @@ class LeanAdam(MixedPrecisionOptimizer):
 
     # Checkpoints
 
+    def _add_to_checkpoint(self, states: dict[Any, State], saved: Group, group: Group) -> None:
+        super()._add_to_checkpoint(states, saved, group)
+        for key in saved.keys() & _DTYPE_KEYS:
+            saved[key] = str(saved[key]).removeprefix("torch.")
+
     def _fit_group(self, group: Group, states: list[State], params: list[Tensor]) -> None:
         self._check(group)
+        for key in group.keys() & _DTYPE_KEYS:
+            group[key] = _setting(group, key)
         super()._fit_group(group, states, params)
 
     def _take_state(self, group: Group, param: Tensor, saved: State) -> State:
