@@ -37,6 +37,7 @@ KINDS = {
     "first moment": {"exp_avg_dtype": BF16},
     "second moment": {"exp_avg_sq_dtype": BF16},
     "remainders": {**LEAN, **REMAINDERS},
+    "remainders alone": {"stochastic_rounding": True, **REMAINDERS},
     "masters": {**LEAN, **MASTERS},
 }
 each_kind = pytest.mark.parametrize("options", KINDS.values(), ids=list(KINDS))
@@ -154,7 +155,6 @@ def test_exact_values_stay_and_a_nan_spreads(device, dtype, name):
 def test_remainders_are_those_of_fp32_weights(device):
     narrow = new_params(device, BF16)
     wide = [nn.Parameter(param.detach().float()) for param in narrow]
-    # Both take the same kernel.
     ours, theirs = (FusedAdam(params, **REMAINDERS) for params in (narrow, wide))
     for step in range(4):
         give_gradients(narrow, step)

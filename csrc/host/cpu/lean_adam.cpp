@@ -7,6 +7,8 @@ namespace {
 
 using L = LeanLayout;
 
+constexpr L kAllBf16 = L::with(APEX_BF16, APEX_BF16, L::kStochastic);
+
 APEX_SHARED uint16_t upper_half(float value) { return bits_of_float(value) >> 16; }
 
 APEX_SHARED void update_in_place(const LeanAdamUpdate update, const ApexArray* arrays,
@@ -21,7 +23,7 @@ APEX_SHARED void update_in_place(const LeanAdamUpdate update, const ApexArray* a
     for (int list = 0; list < L::kRest; ++list) {
       x[list] = float_of_bits(uint32_t(halves[list][i]) << 16);
     }
-    update(L::all_bf16(), first + i, x);
+    update(kAllBf16, first + i, x);
 #pragma GCC unroll 8
     for (int list = L::kP; list < L::kRest; ++list) halves[list][i] = upper_half(x[list]);
   }
@@ -72,7 +74,7 @@ APEX_VECTORISED void update_chunk(const LeanAdamRule& rule, L layout, const Apex
   const LeanAdamUpdate update = rule.bind(slot);
   const uint32_t offset = rule.offset(slot);
   const int dtype = layout.dtype[L::kP];
-  if (layout.is_all_bf16()) return update_in_place(update, arrays, offset, begin, end - begin);
+  if (layout == kAllBf16) return update_in_place(update, arrays, offset, begin, end - begin);
   switch (layout.weights) {
     case L::kNearest:
       return update_by_dtype<L::kNearest>(dtype, update, layout, arrays, offset, begin, end);

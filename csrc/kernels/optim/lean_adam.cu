@@ -1,6 +1,6 @@
 // As in multi_tensor.cuh, a block takes a chunk of a tensor, and the addresses travel in the
-// kernel's argument. One kernel serves lists that are all bf16, and one reads dtypes at run time.
-// Both move vectors, and a thread takes several, which spreads the cost of the bias corrections.
+// kernel's argument. The usual layouts have a kernel each, and one more reads its layout at run
+// time. All move vectors. A thread takes several, which spreads the cost of the bias corrections.
 #include "apex/rules/lean_adam.h"
 #include "common/elements.cuh"
 #include "common/runtime.cuh"
@@ -14,10 +14,23 @@ constexpr int kThreads = 256, kChunk = 8192;
 // HIP counts the threads of a grid in 32 bits.
 constexpr int64_t kMostBlocks = UINT32_MAX / kThreads;
 
-template <bool kAllBf16>
-struct Batch {
-  static constexpr int kLists = kAllBf16 ? L::kRest : L::kLists;
+template <int kModel, int kMoments, int kWeights>
+struct Tuned {
+  static constexpr int kLists = kWeights == L::kRemainders ? L::kLists : L::kRest;
+  static constexpr int kWidth = kModel == APEX_F32 || kMoments == APEX_F32 ? 4 : 8;
 
+  APEX_DEVICE static L layout(const L&) { return L::with(kModel, kMoments, kWeights); }
+  static bool serves(const L& given) { return given == L::with(kModel, kMoments, kWeights); }
+};
+
+struct Untuned {
+  static constexpr int kLists = L::kLists, kWidth = 4;
+
+  APEX_DEVICE static L layout(const L& given) { return given; }
+};
+
+template <int kLists>
+struct Batch {
   struct Slot {
     void* data[kLists];
     int32_t in_lists;
@@ -115,15 +128,15 @@ struct Pack {
   }
 };
 
-template <bool kAllBf16>
+template <class Kind>
 __global__ void __launch_bounds__(kThreads)
-    lean_adam(const Batch<kAllBf16> batch, const LeanAdamRule rule) {
-  constexpr int kLists = Batch<kAllBf16>::kLists, kWidth = kAllBf16 ? 8 : 4;
+    lean_adam(const Batch<Kind::kLists> batch, const LeanAdamRule rule) {
+  constexpr int kLists = Kind::kLists, kWidth = Kind::kWidth, kRound = kThreads * kWidth;
   if (rule.skipped()) return;
 
   const int place = batch.slot_of(blockIdx.x);
   const auto slot = batch.slots[place];
-  const L layout = kAllBf16 ? L::all_bf16() : slot.layout;
+  const L layout = Kind::layout(slot.layout);
   const int64_t start = int64_t(blockIdx.x - batch.first_block[place]) * kChunk;
   const int count = blockIdx.x + 1 == batch.first_block[place + 1] ? slot.in_last_chunk : kChunk;
   bool aligned = true;
@@ -135,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
   const LeanAdamUpdate update = rule.bind(slot.in_lists);
 
 #pragma unroll 1
-  for (int done = threadIdx.x * kWidth; done < count; done += kThreads * kWidth) {
+  for (int done = threadIdx.x * kWidth; done < count; done += kRound) {
     const int64_t at = start + done;
     Pack<kWidth> packs[kLists];
     const auto move = [&](auto stores) {
@@ -157,6 +170,11 @@ __global__ void __launch_bounds__(kThreads)
     };
 
     move(std::false_type());
+#pragma unroll
+    for (int list = 0; list < kLists; ++list) {
+      if (!layout.has(list) || done + kRound >= count) continue;
+      prefetch(static_cast<char*>(slot.data[list]) + (at + kRound) * size_of(layout.dtype[list]));
+    }
     float values[L::kLists][kWidth] = {};
 #pragma unroll
     for (int list = 0; list < kLists; ++list) packs[list].unpack(layout.dtype[list], values[list]);
@@ -176,33 +194,41 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Launches the kernel over the slots that it serves.
-template <bool kAllBf16>
-void launch(const Gpu& gpu, const ApexTensorLists& lists, const ApexLeanAdam& args) {
+// Launches the kernel for Kind over the slots whose layout `wanted` accepts.
+template <class Kind, class Wanted>
+void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const ApexLeanAdam& args,
+                  Wanted wanted) {
   const LeanAdamRule rule(args);
-  Batch<kAllBf16> batch;
+  Batch<Kind::kLists> batch;
   static_assert(sizeof(batch) + sizeof(rule) <= 4096);
   batch.count = 0;
   int64_t blocks = 0;
   const auto flush = [&] {
-    if (blocks) gpu.launch(lean_adam<kAllBf16>, blocks, kThreads, batch, rule);
+    if (blocks) gpu.launch(lean_adam<Kind>, blocks, kThreads, batch, rule);
     blocks = batch.count = 0;
   };
   for (int64_t index = 0; index < lists.slots; ++index) {
     const L layout = L::of(lists, index, args.stochastic);
     const int64_t chunks = ceil_div(lists.sizes[index], kChunk);
-    if (chunks == 0 || layout.is_all_bf16() != kAllBf16) continue;
+    if (chunks == 0 || !wanted(layout)) continue;
     if (batch.count == batch.kCapacity || blocks + chunks > kMostBlocks) flush();
     auto& slot = batch.slots[batch.count];
     slot = {{}, int32_t(index), rule.offset(index), 0, layout};
     slot.in_last_chunk = lists.sizes[index] - (chunks - 1) * kChunk;
-    for (int list = 0; list < lists.lists && list < batch.kLists; ++list) {
+    for (int list = 0; list < lists.lists && list < Kind::kLists; ++list) {
       slot.data[list] = lists.arrays[index * lists.lists + list].data;
     }
     batch.first_block[batch.count] = blocks;
     batch.first_block[++batch.count] = blocks += chunks;
   }
   flush();
+}
+
+template <class... Kinds>
+void launch(const Gpu& gpu, const ApexTensorLists& lists, const ApexLeanAdam& args) {
+  (launch_where<Kinds>(gpu, lists, args, Kinds::serves), ...);
+  launch_where<Untuned>(gpu, lists, args,
+                        [](const L& layout) { return !(Kinds::serves(layout) || ...); });
 }
 
 }  // namespace
@@ -213,7 +239,8 @@ using namespace apex;
 int32_t apex_lean_adam(ApexQueue queue, const ApexTensorLists* lists, const ApexLeanAdam* args) {
   return entry_point(queue, [&](const Gpu& gpu) {
     L::check(*lists);
-    launch<true>(gpu, *lists, *args);
-    launch<false>(gpu, *lists, *args);
+    launch<Tuned<APEX_BF16, APEX_BF16, L::kStochastic>, Tuned<APEX_BF16, APEX_F32, L::kStochastic>,
+           Tuned<APEX_BF16, APEX_BF16, L::kRemainders>, Tuned<APEX_BF16, APEX_F32, L::kRemainders>,
+           Tuned<APEX_F32, APEX_BF16, L::kNearest>>(gpu, *lists, *args);
   });
 }

@@ -9,6 +9,7 @@
 // The launchers of rule.h give a rule no index, so this one has its own.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "apex/lean_adam.h"
@@ -92,27 +93,29 @@ struct LeanLayout {
   }
 
   static LeanLayout of(const ApexTensorLists& lists, int64_t slot, bool stochastic) {
-    LeanLayout layout{{}, uint8_t(stochastic ? kStochastic : kNearest)};
+    LeanLayout layout = with(APEX_F32, APEX_F32, kNearest);
     for (int list = 0; list < lists.lists; ++list) {
       layout.dtype[list] = lists.arrays[slot * lists.lists + list].dtype;
     }
     if (lists.lists == kLists) {
       layout.weights = layout.dtype[kRest] == APEX_F32 ? kMasters : kRemainders;
+    } else if (stochastic && layout.dtype[kP] != APEX_F32) {
+      layout.weights = kStochastic;
     }
     return layout;
   }
 
-  // The usual one, which has code of its own.
-  APEX_SHARED static constexpr LeanLayout all_bf16() {
-    return {{APEX_BF16, APEX_BF16, APEX_BF16, APEX_BF16}, kStochastic};
+  // The gradient and the parameter have one dtype, and so have the moments.
+  APEX_SHARED static constexpr LeanLayout with(uint8_t model, uint8_t moments, uint8_t weights) {
+    const uint8_t rest = weights == kRemainders ? APEX_BF16 : APEX_F32;
+    return {{model, model, moments, moments, rest}, weights};
   }
 
-  bool is_all_bf16() const {
-    return weights == kStochastic && dtype[kG] == APEX_BF16 && dtype[kP] == APEX_BF16 &&
-           dtype[kM] == APEX_BF16 && dtype[kV] == APEX_BF16;
+  bool operator==(const LeanLayout& other) const {
+    return weights == other.weights && std::equal(dtype, dtype + kLists, other.dtype);
   }
 
-  APEX_SHARED bool has(int list) const { return list != kRest || weights >= kMasters; }
+  APEX_SHARED constexpr bool has(int list) const { return list != kRest || weights >= kMasters; }
 };
 
 struct LeanAdamUpdate {
@@ -122,13 +125,26 @@ struct LeanAdamUpdate {
   float inv_scale;
   Noise noise;
 
+  // So few bytes move that an exact root and quotient would bound a GPU, above all for zeros. The
+  // quick ones are a few of fp32's last places off.
+  APEX_SHARED void advance(float g, float& p, float& m, float& v) const {
+#ifdef __CUDA_ARCH__
+    update.direction(g, p, m, v);  // for the moments
+    const float root = __fdividef(1, rsqrtf(v * update.inverse_c2));
+    const float quotient = __fdividef(m * update.inverse_c1, root + update.eps);
+    p -= update.lr * decayed(quotient, update.update_decay, p);
+#else
+    update(g, p, m, v);
+#endif
+  }
+
   // Whatever goes into a bf16 list is rounded here, so the launcher stores its upper half.
   APEX_SHARED void operator()(const L& layout, uint32_t index, float* x) const {
     const int dtype = layout.dtype[L::kP];
     float weight = x[L::kP];
     if (layout.weights == L::kMasters) weight = following(x[L::kRest], weight, dtype);
     if (layout.weights == L::kRemainders) weight = with_remainder(weight, x[L::kRest]);
-    update(x[L::kG] * inv_scale, weight, x[L::kM], x[L::kV]);
+    advance(x[L::kG] * inv_scale, weight, x[L::kM], x[L::kV]);
 
     const uint32_t bits = noise.at(index);
     if (layout.dtype[L::kM] == APEX_BF16) {
