@@ -170,9 +170,10 @@ __global__ void __launch_bounds__(kThreads)
     };
 
     move(std::false_type());
+    // Few threads of the untuned kernel fit, so it has few loads in flight. The others would lose.
 #pragma unroll
     for (int list = 0; list < kLists; ++list) {
-      if (!layout.has(list) || done + kRound >= count) continue;
+      if (!std::is_same_v<Kind, Untuned> || !layout.has(list) || done + kRound >= count) continue;
       prefetch(static_cast<char*>(slot.data[list]) + (at + kRound) * size_of(layout.dtype[list]));
     }
     float values[L::kLists][kWidth] = {};
