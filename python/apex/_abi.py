@@ -137,9 +137,6 @@ GroupNorm = _struct(
     (c_float, "eps"),
     (c_int32, "silu"),
 )
-ChannelSums = _struct(
-    "ChannelSums", (c_int64, "batch channels size"), (Array, "dy x"), (c_void_p, "mean")
-)
 Channels = _struct("Channels", (c_int64, "outer channels inner"))
 Epilogue = _struct(
     "Epilogue",
@@ -250,7 +247,6 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_norm_backward": (POINTER(Norm), POINTER(NormGradients), WORKSPACE),
     "apex_group_norm_forward": (POINTER(GroupNorm), Array, WORKSPACE),
     "apex_group_norm_backward": (POINTER(GroupNorm), Array, Array, Array, Array, WORKSPACE),
-    "apex_channel_sums": (POINTER(ChannelSums), c_void_p),
     "apex_channel_moments": (POINTER(Channels), Array, c_void_p, WORKSPACE),
     "apex_gated_sums": (POINTER(GatedSums), c_void_p, WORKSPACE),
     "apex_epilogue": (POINTER(Epilogue), Array),

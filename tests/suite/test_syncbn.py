@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import syncbn
-from apex._ops import ops
 
 from .support import (
     DTYPES,
@@ -21,9 +20,6 @@ from .support import (
 )
 
 EPS = 1e-2
-OPERATOR_ARGUMENTS = {
-    "channel_sums": lambda d: (*random((2, 2, 3, 5), device=d), random(3, device=d))
-}
 
 
 def step(name, last):
@@ -102,7 +98,7 @@ def test_the_sums_of_a_channel_keep_products_past_the_range_of_fp16(device, dtyp
     dy, x = random((2, 3, 5, size), dtype, device) * 1000
     mean = random(5, arithmetic_of(dtype), device)
     terms = torch.stack([exact(dy), exact(dy) * (exact(x) - exact(mean)[:, None])])
-    for actual, expected in zip(ops.channel_sums(dy, x, mean), terms):
+    for actual, expected in zip(syncbn.reduce_bn(dy, x, mean, torch.ones_like(mean), None), terms):
         assert_close(actual, expected.sum((0, 2)), mean.dtype, expected.norm().item())
 
 

@@ -1,8 +1,7 @@
 // What differs between CUDA and HIP where a kernel waits for another process.
 //
-//   ticks()                            a clock that all blocks share, and that runs while they do
-//   not ticks_a_second(device, &rate) allocate_for_peers(&data, bytes)   memory whose writes
-//   another GPU sees while a kernel runs
+// `ticks` is a clock that all blocks share, and that runs while they do not. `allocate_for_peers`
+// gives memory whose writes another GPU sees while a kernel runs.
 #pragma once
 
 #include "common/runtime.cuh"

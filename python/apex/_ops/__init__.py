@@ -1,7 +1,6 @@
 """The operators of torch.ops.apex: checks, allocation and autograd around the C ABI."""
 
 from apex._ops import (  # noqa: F401
-    batch_norm,
     channels,
     cross_entropy,
     focal_loss,
