@@ -35,6 +35,8 @@ def cases() -> list[Case]:
             + (", padded" if padded else ""),
             partial(_prepare, time, batch, padded),
             (5 * time * batch + 12 * WIDTH) * WIDTH * 2,
+            wall_calls=wall_calls,
         )
-        for time, batch, padded in ((512, 32, False), (512, 32, True))
+        for time, batch, wall_calls in ((512, 32, 0), (64, 4, 20))
+        for padded in (False, True)
     ]

@@ -12,6 +12,7 @@ import torch
 import apex
 from apex import _loader
 from apex._build import Build, read
+from apex._compat import torch_is_before
 from apex._fit import CPU_LIBRARY, GPU_LIBRARY, Torch, find_library, other_backend, too_old
 
 TOP_LEVEL = [
@@ -33,6 +34,7 @@ TOP_LEVEL = [
     "syncbn",
     "xentropy_cuda",
 ]
+NEEDS_TORCH = {"apex.contrib.nccl_allocator": (2, 7)}
 # The first module is imported before torch. Each is then imported first of ours, in a fork.
 FIRST_IMPORTS = """
 import os, sys, importlib
@@ -68,7 +70,10 @@ def test_every_module_imports_and_has_what_it_exports():
     names = [found.name for found in pkgutil.walk_packages(apex.__path__, "apex.")]
     assert "apex.optimizers.fused_adam" in names
     for name in names:
-        if not name.startswith("apex.tests"):
+        if (release := NEEDS_TORCH.get(name)) and torch_is_before(*release):
+            with pytest.raises(ImportError, match=r"needs PyTorch {}\.{} or".format(*release)):
+                importlib.import_module(name)
+        elif not name.startswith("apex.tests"):
             module = importlib.import_module(name)
             assert [n for n in getattr(module, "__all__", ()) if not hasattr(module, n)] == []
 

@@ -99,7 +99,9 @@ def test_additive_masks_match_torch(device, kind):
 def test_narrower_dtypes(device, dtype, tolerance):
     layer = make("self-bias", device, dtype, mask_additive=True)
     check_against_torch(*layer, "additive", tolerance)
-    check_against_torch(*make("encdec", device, dtype), "time-bool", tolerance)
+    # A GPU's fused kernels serve only these dtypes, and each kind of mask may choose another.
+    for mask in ("none", "padding-bool", "time-bool"):
+        check_against_torch(*make("encdec", device, dtype), mask, tolerance)
 
 
 @pytest.mark.parametrize("norm", [False, True])

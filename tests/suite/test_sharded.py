@@ -58,7 +58,6 @@ def test_bf16_and_its_remainder_hold_fp32_exactly(device):
 @pytest.mark.parametrize(
     ("cls", "option", "value"),
     [
-        (DistributedFusedAdam, "nccl_ub", True),
         (DistributedFusedAdam, "param_sync_dtype", torch.bool),
         (DistributedFusedAdam, "grad_sync_dtype", torch.int32),
         (DistributedFusedLAMB, "step_supports_amp_scaling", False),

@@ -9,6 +9,7 @@ from . import (
     sharded_checks_gradients,
     sharded_checks_options,
     sharded_checks_overlap,
+    sharded_checks_pools,
     sharded_checks_steps,
     sharded_checks_subclass,
 )
@@ -30,5 +31,6 @@ def test_every_check_passes_on_every_rank(backend, where, size, tmp_path):
         sharded_checks_checkpoints,
         sharded_checks_options,
         sharded_checks_subclass,
+        sharded_checks_pools,
     )
     pass_on_every_rank(checks, backend, where, size, tmp_path)

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import random as pythons_random
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from apex import amp
 from apex.contrib.sparsity import ASP
 from apex.contrib.sparsity._search import find_order
+from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
@@ -23,6 +25,7 @@ from .support import exact, random
 def fresh_asp(monkeypatch):
     monkeypatch.setattr(ASP, "_pruning", None)
     monkeypatch.setattr(ASP, "_report_folder", None)
+    monkeypatch.setattr(Permutation, "_named", None)
 
 
 def kept(matrix):
@@ -86,6 +89,8 @@ def test_a_residual_network_computes_the_same(device, tmp_path):
     assert kept(model.down.weight.movedim(1, -1)) > kept(twin.down.weight.movedim(1, -1))
     report = json.loads((tmp_path / "permutations.json").read_text())
     assert [len(entry["order"]) for entry in report] == [16, 32]
+    # Three convolutions read the channels. Four write them, with a bias each, beside a batch norm.
+    assert Permutation.get_permutation_stats() == (3, 4 * 2 + 4)
 
 
 class Between(nn.Module):
@@ -228,3 +233,47 @@ def test_the_optimizers_state_and_masters_follow(device, level):
     after = snapshot()
     assert not torch.equal(after, before)
     assert torch.equal(after[..., after[0, 0].argsort()], before[..., before[0, 0].argsort()])
+
+
+def three_layers(device="cpu"):
+    layers = nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)
+    return nn.Sequential(*layers).to(device, torch.float64)
+
+
+def test_permutation_lib_serves_the_weights_that_were_named(device, tmp_path):
+    model, x = three_layers(device), random((4, 16), torch.float64, device)
+    twin = copy.deepcopy(model)
+    model(x).square().sum().backward()
+    last = "4", model[4], "weight", model[4].weight, None, None
+    Permutation.set_permutation_params_from_asp(model, [last], [], 0)
+    assert Permutation.permute_model(model, True, tmp_path / "orders.json")
+    assert Permutation.get_permutation_stats() == (1, 2)
+    torch.testing.assert_close(model(x), twin(x))
+    grads = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    torch.testing.assert_close([param.grad for param in model.parameters()], list(grads))
+    (saved,) = json.loads((tmp_path / "orders.json").read_text())
+    assert torch.equal(model[4].weight, twin[4].weight[:, saved["order"]])
+    assert kept(model[4].weight) > kept(twin[4].weight)
+    assert torch.equal(model[0].weight, twin[0].weight)
+
+    assert Permutation.permute_model(twin)
+    assert Permutation.get_permutation_stats() == (2, 4)
+
+
+def test_permutation_lib_leaves_alone_what_it_would_harm():
+    assert not Permutation.permute_model(Between(lambda m, h, *_: h if h.sum() > 0 else -h))
+    assert Permutation.get_permutation_stats() == (0, 0)
+    model = three_layers()
+    with pytest.raises(ValueError, match="no parameter of the model"):
+        Permutation.set_permutation_params_from_asp(model, [("0", model[0], "weight", None)])
+    ASP.prune_trained_model(model, FusedAdam(model.parameters()))
+    with pytest.raises(RuntimeError, match="would break its pattern"):
+        Permutation.permute_model(model)
+
+
+def test_set_identical_seed():
+    def draws(*seed):
+        Permutation.set_identical_seed(*seed)
+        return torch.rand(1).item(), pythons_random.random()
+
+    assert draws() == draws(1) and not set(draws()) & set(draws(2))

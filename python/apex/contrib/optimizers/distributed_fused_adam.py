@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from apex.contrib.optimizers._sharded.guard import unguarded
 from apex.contrib.optimizers._sharded.layout import Layout
-from apex.contrib.optimizers._sharded.options import refuse_options, require_positive, sync_dtypes
+from apex.contrib.optimizers._sharded.options import require_positive, sync_dtypes
 from apex.contrib.optimizers._sharded.pieces import Pieces
 from apex.contrib.optimizers._sharded.ranks import Ranks
+from apex.contrib.optimizers._sharded.registered import RegisteredReducer
 from apex.contrib.optimizers._sharded.steering import SteeredReducer
 from apex.contrib.optimizers._sharded.subclassing import Subclassable
 from apex.contrib.optimizers._sharded.weights import Store
@@ -26,6 +28,11 @@ __all__ = ["DistributedFusedAdam"]
 _WIDENED_AT_ONCE = 16
 
 _disable_pre_forward_hook = unguarded
+
+
+def _coalescing_manager(*_: Any, **__: Any) -> AbstractContextManager[None]:
+    """For NeMo 1.17, which waits for each collective that it starts inside. They go one by one."""
+    return nullcontext()
 
 
 @torch.no_grad()
@@ -52,8 +59,6 @@ class DistributedFusedAdam(Subclassable):
     gradients leave `.grad` during backward: use `clip_grad_norm` and `unscale_grads` on them.
     """
 
-    nccl_ub = False
-
     process_group = property(lambda self: self._layout.ranks.everyone)
     process_group_size = property(lambda self: self._layout.ranks.size)
     distributed_process_group = property(lambda self: self._layout.ranks.shards)
@@ -63,6 +68,7 @@ class DistributedFusedAdam(Subclassable):
     redundant_size = property(lambda self: self._layout.ranks.replica_count)
     overlap_param_sync = property(lambda self: self._gatherer.overlaps)
     contiguous_grad_buffer = property(lambda self: self._reducer.keeps_buffers)
+    nccl_ub = property(lambda self: isinstance(self._reducer, RegisteredReducer))
 
     def __init__(
         self,
@@ -96,7 +102,10 @@ class DistributedFusedAdam(Subclassable):
     ) -> None:
         name = "DistributedFusedAdam"
         refuse_amsgrad(amsgrad, name)
-        refuse_options(name, nccl_ub=(nccl_ub, False))
+        if nccl_ub and not contiguous_grad_buffer:
+            raise RuntimeError(
+                "nccl_ub registers gradient buffers that last. Pass contiguous_grad_buffer=True."
+            )
         is_narrow = dtype in (torch.float16, torch.bfloat16)
         if with_scaled_states and (not is_narrow or not store_params or store_param_remainders):
             raise RuntimeError(
@@ -118,7 +127,7 @@ class DistributedFusedAdam(Subclassable):
             "adam_w_mode": adam_w_mode,
         }
         layout = Layout(ranks, dtypes, lambda _: bucket_cap_mb * 2**20)
-        reducer = SteeredReducer(
+        reducer = (RegisteredReducer if nccl_ub else SteeredReducer)(
             layout, average_grad_sync, overlap_grad_sync, pipeline_size, contiguous_grad_buffer
         )
         # A graph must hold the whole step, its gathers included.

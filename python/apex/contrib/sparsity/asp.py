@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from apex.contrib.sparsity._optimizer import MaskedOptimizer
-from apex.contrib.sparsity._permutation import permute
 from apex.contrib.sparsity._tracing import Untraceable
 from apex.contrib.sparsity._weights import PARAMETER_NAMES, Weight, candidates
+from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.sparse_masklib import _pattern_named, create_mask
 
 
@@ -194,8 +194,9 @@ class ASP:
 
     @classmethod
     def _permute(cls, pruning: _Pruning) -> None:
+        pruned = {weight.param for weight in pruning.weights}
         try:
-            report = permute(pruning.model, {w.param for w in pruning.weights}, pruning.companions)
+            report = Permutation._reorder(pruning.model, pruned, pruning.companions)
         except Untraceable as reason:
             pruning.say(1, f"The model's channels keep their order: {reason}.")
             return

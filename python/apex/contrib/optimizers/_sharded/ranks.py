@@ -17,6 +17,8 @@ Work = Any
 class Ranks:
     """The ranks of `shards` divide the state, and those of `replicas` hold the same part."""
 
+    scatters_in_place = False
+
     def __init__(
         self,
         everyone: ProcessGroup = None,
@@ -55,7 +57,7 @@ class Ranks:
         """Start to sum `flat`, and return where this rank's part will be: perhaps inside it."""
         if not self._scatters:
             return dist.all_reduce(flat, group=self.shards, async_op=True), self.own(flat)
-        shard = torch.empty_like(self.own(flat))
+        shard = self.own(flat) if self.scatters_in_place else torch.empty_like(self.own(flat))
         # Newer releases of PyTorch have renamed this function and the next.
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return scatter(shard, flat, group=self.shards, async_op=True), shard
