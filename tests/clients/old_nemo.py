@@ -11,12 +11,42 @@ from types import ModuleType
 
 import torch
 
-# Its packages import all of these, for tokenizers, data sets, servers and metrics.
-UNUSED = """
-    MeCab braceexpand dateutil faiss flask flask_restful gradio h5py ijson inflect ipadic jieba
-    joblib matplotlib onnx opencc pandas pangu psutil rapidfuzz sacrebleu sacremoses scipy
-    sentence_transformers sentencepiece sklearn text_unidecode webdataset wget youtokentome
-""".split()
+# Its packages import all of these, for tokenizers, data sets, servers and metrics. They are
+# replaced by hollow modules.
+UNUSED = [
+    "MeCab",
+    "braceexpand",
+    "dateutil",
+    "faiss",
+    "flask",
+    "flask_restful",
+    "gradio",
+    "h5py",
+    "huggingface_hub",
+    "ijson",
+    "inflect",
+    "ipadic",
+    "jieba",
+    "joblib",
+    "matplotlib",
+    "onnx",
+    "opencc",
+    "pandas",
+    "pangu",
+    "psutil",
+    "rapidfuzz",
+    "sacrebleu",
+    "sacremoses",
+    "scipy",
+    "sentence_transformers",
+    "sentencepiece",
+    "sklearn",
+    "text_unidecode",
+    "transformers",
+    "webdataset",
+    "wget",
+    "youtokentome",
+]
 
 
 class _Hollow(ModuleType):
@@ -26,9 +56,7 @@ class _Hollow(ModuleType):
         return type(name, (), {"__init__": lambda *_, **__: None})
 
 
-class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Comes last, so it answers only for what is not installed."""
-
+class _Unused(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, *_):
         if name.partition(".")[0] in UNUSED:
             return importlib.util.spec_from_loader(name, self, is_package=True)
@@ -44,9 +72,10 @@ def prepare():
     # These must not take the hollow modules for real ones.
     import pytorch_lightning  # noqa: F401
     import torch._dynamo  # noqa: F401
-    import transformers.modeling_utils  # noqa: F401
 
-    sys.meta_path.append(_Absent())
+    for name in [name for name in sys.modules if name.partition(".")[0] in UNUSED]:
+        del sys.modules[name]
+    sys.meta_path.insert(0, _Unused())
     # Python 3.11 began to refuse unhashable defaults, which NeMo's configurations have.
     plain = dataclasses.dataclass
 
@@ -65,4 +94,6 @@ def use_the_cpu():
     """NeMo names the GPU wherever it makes a tensor."""
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.FloatTensor = torch.FloatTensor
+    torch.cuda.FloatTensor, torch.cuda.IntTensor = torch.FloatTensor, torch.IntTensor
+    plain = torch.Tensor.type
+    torch.Tensor.type = lambda self, *to: plain(self, *to) if to else f"torch.cuda{plain(self)[5:]}"

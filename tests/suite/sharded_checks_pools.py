@@ -119,8 +119,8 @@ def check_the_allocator_s_arguments(device, rank, size):
         pool = nccl_allocator.create_nccl_mem_pool(symmetric=True)
         make.assert_called_once_with(backend.mem_allocator)
         backend.register_mem_pool.side_effect = RuntimeError("no communicator")
-        with pytest.warns(UserWarning, match="pass device_id"):
-            with nccl_allocator.nccl_mem(pool, device=3):
-                use.assert_called_once_with(pool, torch.device("cuda", 3))
-                backend.register_mem_pool.assert_not_called()
+        warns = pytest.warns(UserWarning, match="pass device_id")
+        with warns, nccl_allocator.nccl_mem(pool, device=3):
+            use.assert_called_once_with(pool, torch.device("cuda", 3))
+            backend.register_mem_pool.assert_not_called()
         backend.register_mem_pool.assert_called_once_with(pool, symm=True)

@@ -27,7 +27,7 @@ def create_nccl_mem_pool(symmetric: bool | None = None, *, group: ProcessGroup =
 
 @contextmanager
 def nccl_mem(
-    pool: Pool | None = None,
+    pool: Pool = None,
     enabled: bool = True,
     device: torch.device | str | int | None = None,
     group: ProcessGroup = None,

@@ -86,8 +86,10 @@ def _offsets(mask: Tensor, inf: float, dtype: torch.dtype) -> Tensor:
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> None:
-    if q.dim() < 3 or k.shape != (*q.shape[:-2], *v.shape[-2:-1], q.size(-1)) or (
-        k.shape[:-1] != v.shape[:-1]
+    if (
+        q.dim() < 3
+        or k.shape != (*q.shape[:-2], *v.shape[-2:-1], q.size(-1))
+        or (k.shape[:-1] != v.shape[:-1])
     ):
         raise ValueError(
             f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}. Pass them as "

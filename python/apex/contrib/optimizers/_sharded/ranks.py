@@ -17,6 +17,7 @@ Work = Any
 class Ranks:
     """The ranks of `shards` divide the state, and those of `replicas` hold the same part."""
 
+    # Whether the result of a reduce-scatter replaces this rank's part of its input.
     scatters_in_place = False
 
     def __init__(
