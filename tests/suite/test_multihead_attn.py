@@ -95,6 +95,16 @@ def test_additive_masks_match_torch(device, kind):
     check_against_torch(*make(kind, device, mask_additive=True), "additive")
 
 
+def test_an_additive_mask_that_is_trained_alone(device):
+    layer, x, _ = make("self-bias", device, torch.float32, mask_additive=True)
+    mask, grads = random((B, T), device=device), []
+    for to in ({"device": device}, {"device": "cpu", "dtype": torch.float64}):
+        own, query = mask.to(**to).detach().requires_grad_(), x.detach().to(**to)
+        y, _ = layer.requires_grad_(False).to(**to)(query, query, query, own)
+        grads += torch.autograd.grad(y.square().sum(), own)
+    assert (exact(grads[0]) - grads[1]).abs().max() <= 1e-4 * grads[1].abs().max()
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.06)])
 def test_narrower_dtypes(device, dtype, tolerance):
     layer = make("self-bias", device, dtype, mask_additive=True)

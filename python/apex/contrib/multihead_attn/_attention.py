@@ -56,6 +56,15 @@ def dropout_rate(p: float, is_training: bool) -> float:
     return float(p) if is_training else 0.0
 
 
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float = 0.0, scale: float | None = None
+) -> Tensor:
+    if mask is not None and mask.requires_grad and not q.requires_grad:
+        # PyTorch's GPU kernel saves what its backward needs only if q, k or v has a gradient.
+        q = q.detach().requires_grad_()
+    return F.scaled_dot_product_attention(q, k, v, mask, p, scale=scale)
+
+
 def attend(
     qkv: Sequence[Tensor],
     mask: Tensor | None,
@@ -75,7 +84,7 @@ def attend(
         sizes = q.size(0), q.size(2), k.size(2)
         mask = torch_mask(mask, is_over_time, is_additive, sizes, q.dtype)
     scale = None if scale is None else float(scale)
-    context = F.scaled_dot_product_attention(q, k, v, mask, p, scale=scale)
+    context = fused_attention(q, k, v, mask, p, scale)
     return context.permute(2, 0, 1, 3).flatten(2)
 
 

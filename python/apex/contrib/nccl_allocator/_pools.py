@@ -55,7 +55,10 @@ def new_pool(backend: Any, symmetric: bool = False) -> Pool:
         allocator = backend.mem_allocator
     except RuntimeError as error:
         if symmetric:
-            raise
+            raise RuntimeError(
+                "A symmetric pool needs NCCL's allocator, which PyTorch does not offer here "
+                f"({error}). Leave out `symmetric`."
+            ) from error
         # Some releases offer it only on GPUs that can multicast.
         warnings.warn(
             f"PyTorch does not offer NCCL's allocator here ({error}), so the pool holds ordinary "

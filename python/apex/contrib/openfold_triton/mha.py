@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from apex.contrib.multihead_attn._attention import fused_attention
 
 _is_enabled = False
 
@@ -56,7 +57,8 @@ def AttnTri(
     if added is not None:
         added = added[(None,) * (q.dim() - added.dim())]
         added = _four_axes(added.expand(*batch, -1, -1, k.size(-2)), batch)
-    context = F.scaled_dot_product_attention(*(_four_axes(t, batch) for t in (q, k, v)), added)
+    q, k, v = (_four_axes(each, batch) for each in (q, k, v))
+    context = fused_attention(q, k, v, added)
     return context.reshape(*batch, *context.shape[1:])
 
 
@@ -86,11 +88,8 @@ def _offsets(mask: Tensor, inf: float, dtype: torch.dtype) -> Tensor:
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> None:
-    if (
-        q.dim() < 3
-        or k.shape != (*q.shape[:-2], *v.shape[-2:-1], q.size(-1))
-        or (k.shape[:-1] != v.shape[:-1])
-    ):
+    pairs = k.shape[:-1] == v.shape[:-1] and k.shape[-1:] == q.shape[-1:]
+    if q.dim() < 3 or q.shape[:-2] != k.shape[:-2] or not pairs:
         raise ValueError(
             f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}. Pass them as "
             "[..., heads, length, d], with as many keys as values, and one d for q and k."
