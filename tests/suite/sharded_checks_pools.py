@@ -53,7 +53,7 @@ def stand_ins():
 def check_nccl_ub_says_what_it_needs(device, rank, size):
     with pytest.raises(RuntimeError, match="Pass contiguous_grad_buffer=True"):
         adam(new_params(device), nccl_ub=True)
-    if torch_is_before(2, 7) or device == "cpu":
+    if torch_is_before(2, 7) or dist.get_backend() == "gloo":
         cause = r"needs PyTorch 2\.7" if torch_is_before(2, 7) else 'this one is on "gloo"'
         with pytest.raises(RuntimeError, match=cause):
             adam(new_params(device), **REGISTERED)
@@ -67,7 +67,7 @@ def check_nccl_ub_changes_no_result(device, rank, size):
     for group in each_group():
         params = new_params(device)
         expected = Reference(params)
-        with stand_ins() if device == "cpu" else registration_succeeds() as fakes:
+        with stand_ins() if dist.get_backend() == "gloo" else registration_succeeds() as fakes:
             optimizer = adam(groups_of(params), process_group=group, **REGISTERED)
             train(optimizer, params, range(3), group)
         for step in range(3):
@@ -82,7 +82,7 @@ def check_nccl_ub_changes_no_result(device, rank, size):
 
 
 def check_collectives_run_on_a_pool_s_tensors(device, rank, size):
-    if torch_is_before(2, 7) or device == "cpu":
+    if torch_is_before(2, 7) or dist.get_backend() == "gloo":
         return
     from apex.contrib import nccl_allocator
 

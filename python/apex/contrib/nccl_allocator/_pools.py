@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import warnings
 import weakref
 from typing import Any
@@ -18,6 +19,10 @@ Pool = Any
 _symmetric: weakref.WeakSet[Pool] = weakref.WeakSet()
 # These are never freed, since PyTorch aborts if a pool is destroyed while another is in use.
 _shared: dict[torch.device, Pool] = {}
+# It also aborts if a registered pool is destroyed after its group, even while Python exits. The
+# extra reference keeps this set from ever being collected.
+_registered: set[Pool] = set()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_registered))
 
 
 def backend_of(group: ProcessGroup) -> Any:
@@ -90,3 +95,5 @@ def register(backend: Any, pool: Pool) -> None:
             "If the group has no communicator yet, pass device_id to init_process_group.",
             stacklevel=4,
         )
+    else:
+        _registered.add(pool)
