@@ -75,6 +75,15 @@ def test_extreme_logits_are_stable_and_unused_ones_may_be_nan(device):
     check(focal_loss, logits, torch.tensor([0, 0, -2], device=device), 1, 2, 0.25, 0.5, 0.0)
 
 
+@pytest.mark.parametrize("gamma", [0.0, 2.0])
+def test_small_gradients_keep_their_relative_precision(device, gamma):
+    logits = torch.linspace(-12, 12, 4000, device=device).view(-1, 8).requires_grad_()
+    wide, targets = exact(logits).requires_grad_(), torch.randint(-1, 8, (500,))
+    focal_loss(logits, targets.to(device), 1, 8, 0.25, gamma).backward()
+    formula(wide, targets, 1, 8, 0.25, gamma, 0).backward()
+    torch.testing.assert_close(exact(logits.grad), wide.grad, rtol=2e-6, atol=0)
+
+
 def test_a_scaled_fp16_gradient_does_not_underflow(device):
     logits = torch.full((1, 8), -8.0, dtype=torch.float16, device=device, requires_grad=True)
     loss = FocalLoss.apply(logits, torch.tensor([-1], device=device), 1, 8, 0.25, 2.0)

@@ -17,6 +17,6 @@ typedef struct {
 APEX_API int32_t apex_focal_loss_forward(ApexQueue queue, const ApexFocalLoss* focal, void* loss,
                                          ApexWorkspace* workspace);
 
-/* Writes dlogits, given the scalar `dloss`. */
+/* Writes dlogits, which has the logits' dtype, given the scalar `dloss`. */
 APEX_API int32_t apex_focal_loss_backward(ApexQueue queue, const ApexFocalLoss* focal,
                                           const void* dloss, ApexArray dlogits);

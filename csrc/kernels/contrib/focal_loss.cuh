@@ -2,9 +2,12 @@
 // backward computes the slopes anew: kept in fp16, they would underflow before the loss is scaled.
 #pragma once
 
+#include <numeric>
+
 #include "apex/rules/focal_loss.h"
 #include "common/reduce.cuh"
 #include "common/runs.cuh"
+#include "platform/quick_math.cuh"
 
 namespace apex {
 namespace {
@@ -12,40 +15,91 @@ namespace {
 using runs::kLength;
 using runs::kThreads;
 
-// Calls visit(index, count, terms) for each of this thread's runs.
-template <class A, class Visit>
-APEX_DEVICE void each_term(const ApexFocalLoss& focal, Visit visit) {
-  const FocalRule<A> rule(focal);
-  const int64_t size = focal.rows * focal.cols, step = int64_t(gridDim.x) * kThreads * kLength<A>;
-#pragma unroll 1
-  for (int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kLength<A>; index < size;
-       index += step) {
-    const int count = runs::length_within<A>(size - index);
-    A logits[kLength<A>];
-    runs::read(focal.logits, index, count, logits);
-    int64_t row = index / focal.cols, column = index - row * focal.cols;
-    int64_t target = focal.targets[row];
-    typename FocalRule<A>::Term terms[kLength<A>] = {};
-#pragma unroll
-    for (int j = 0; j < kLength<A>; ++j) {
-      if (j >= count) continue;
-      if (column == focal.cols) {
-        column = 0;
-        target = focal.targets[++row];
-      }
-      terms[j] = rule(logits[j], column++, target);
-    }
-    visit(index, count, terms);
-  }
-}
+// fp32 gradients would show the rounding of a quick exponential's argument.
+struct WithPlainExp : PlainMath<float> {
+  APEX_SHARED static float inverse(float x) { return QuickMath<float>::inverse(x); }
+  APEX_SHARED static float log1p(float x) { return QuickMath<float>::log1p(x); }
+};
 
-template <class A>
-__global__ void __launch_bounds__(kThreads) focal_shares(ApexFocalLoss focal, A* shares) {
-  A sum = 0;
-  each_term<A>(focal, [&](int64_t, int, const auto& terms) {
-    A run = 0;
+// A thread's runs lie `step` elements apart. That is whole rows, so they all begin in one column.
+template <int kDtype>
+struct FocalWalk : ApexFocalLoss {
+  using A = std::conditional_t<kDtype == APEX_F64, double, float>;
+  using Rule = FocalRule<A, std::conditional_t<kDtype == APEX_F32, WithPlainExp, QuickMath<A>>>;
+
+  Rule rule;
+  int64_t size, step, step_rows, blocks;
+
+  explicit FocalWalk(const ApexFocalLoss& focal) : ApexFocalLoss(focal), rule(focal) {
+    constexpr int64_t kBlock = kThreads * kLength<A>, kMostBlocks = 2048;
+    const int64_t unit = std::lcm(cols, kLength<A>);
+    size = rows * cols;
+    step = std::max<int64_t>(kMostBlocks * kBlock / unit, 1) * unit;
+    step_rows = step / cols;
+    blocks = ceil_div(std::min(size, step), kBlock);
+  }
+
+  // How many elements of a run that begins in this column are classes of the same row.
+  APEX_DEVICE uint32_t classes_from(int64_t column) const {
+    return column < classes ? runs::length_within<A>(classes - column) : 0;
+  }
+
+  // Calls visit(index, count, terms) for each of this thread's runs.
+  template <class Visit>
+  APEX_DEVICE void each_term(Visit visit) const {
+    const int64_t start = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kLength<A>;
+    if (start >= step) return;
+    const int64_t row = start / cols, column = start - row * cols;
+    uint32_t within_row = runs::length_within<A>(cols - column), own_classes = classes_from(column);
+    // Otherwise the compiler works them out again for each run.
+    forget_derived(within_row);
+    forget_derived(own_classes);
+    const int64_t* target = targets + row;
+#pragma unroll 1
+    for (int64_t index = start; index < size; index += step, target += step_rows) {
+      // A bit for each element.
+      uint32_t counted = 0, positive = 0;
+      const auto mark = [&](int64_t target, int64_t column, uint32_t count, int first) {
+        const uint64_t place = uint64_t(target) - column;
+        if (!Rule::ignores(target)) counted |= ((1u << count) - 1) << first;
+        if (place < count) positive |= 1u << (first + int(place));
+      };
+      const int64_t own_target = *target;
+      const int count = runs::length_within<A>(size - index);
+      if (index + step < size)
+        prefetch(static_cast<const char*>(logits.data) + (index + step) * size_of(kDtype));
+      A values[kLength<A>];
+      runs::read({logits.data, kDtype}, index, count, values);
+      mark(own_target, column, own_classes, 0);
+#pragma unroll 1
+      for (int first = within_row, i = 1; first < count; first += runs::length_within<A>(cols)) {
+        mark(target[i++], 0, classes_from(0), first);
+      }
+
+      typename Rule::Term terms[kLength<A>];
 #pragma unroll
-    for (int j = 0; j < kLength<A>; ++j) run += terms[j].loss;
+      for (int j = 0; j < kLength<A>; ++j) {
+        uint32_t bit = positive & 1u << j;
+        forget_derived(bit);
+        terms[j] = rule.term(values[j], bit);
+      }
+#pragma unroll
+      for (int j = 0; j < kLength<A>; ++j) {
+        const bool counts = counted & 1u << j;
+        terms[j] = {counts ? terms[j].loss : 0, counts ? terms[j].slope : 0};
+      }
+      visit(index, count, terms);
+    }
+  }
+};
+
+template <int kDtype, class A>
+__global__ void __launch_bounds__(kThreads) focal_shares(const FocalWalk<kDtype> focal, A* shares) {
+  A sum = 0;
+  focal.each_term([&](int64_t, int, const auto& terms) {
+    A run = terms[0].loss;
+#pragma unroll
+    for (int j = 1; j < kLength<A>; ++j) run += terms[j].loss;
     sum += run;
   });
   sum = LaneSum<A>()(sum);
@@ -56,26 +110,33 @@ template <class A>
 __global__ void __launch_bounds__(kThreads)
     focal_total(const A* shares, int count, const A* divisor, A* loss) {
   A sum = 0;
+#pragma unroll 8
   for (int i = threadIdx.x; i < count; i += kThreads) sum += shares[i];
   sum = LaneSum<A>()(sum);
   if (threadIdx.x == 0) *loss = sum / *divisor;
 }
 
-template <class A>
+template <int kDtype, class A>
 __global__ void __launch_bounds__(kThreads)
-    focal_gradient(ApexFocalLoss focal, const A* dloss, ApexArray dlogits) {
+    focal_gradient(const FocalWalk<kDtype> focal, const A* dloss, void* dlogits) {
   const A scale = *dloss / *static_cast<const A*>(focal.divisor);
-  each_term<A>(focal, [&](int64_t index, int count, const auto& terms) {
+  focal.each_term([&](int64_t index, int count, const auto& terms) {
     A values[kLength<A>];
 #pragma unroll
     for (int j = 0; j < kLength<A>; ++j) values[j] = terms[j].slope * scale;
-    runs::write(dlogits, index, count, values);
+    runs::write({dlogits, kDtype}, index, count, values);
   });
 }
 
-template <class A>
-int focal_blocks(const ApexFocalLoss& focal) {
-  return std::min<int64_t>(ceil_div(focal.rows * focal.cols, kThreads * kLength<A>), 4096);
+// Calls body(dtype, walk, A()) with the logits' dtype as a constant.
+template <class Body>
+void with_walk(const ApexFocalLoss& focal, Body body) {
+  const auto call = [&](auto dtype) {
+    using Walk = FocalWalk<decltype(dtype)::value>;
+    body(dtype, Walk(focal), typename Walk::A());
+  };
+  if (focal.logits.dtype == APEX_F64) return call(std::integral_constant<int, APEX_F64>());
+  with_dtype(focal.logits.dtype, call);
 }
 
 }  // namespace
@@ -85,14 +146,13 @@ int32_t apex_focal_loss_forward(ApexQueue queue, const ApexFocalLoss* focal, voi
                                 ApexWorkspace* workspace) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    runs::with_arithmetic(focal->logits.dtype, [&](auto zero) {
+    with_walk(*focal, [&](auto dtype, const auto& walk, auto zero) {
       using A = decltype(zero);
-      const int blocks = focal_blocks<A>(*focal);
-      if (!reserve(workspace, blocks * sizeof(A))) return;
+      if (!reserve(workspace, walk.blocks * sizeof(A))) return;
       A* shares = static_cast<A*>(workspace->data);
-      gpu.launch(focal_shares<A>, blocks, kThreads, *focal, shares);
-      gpu.launch(focal_total<A>, 1, kThreads, shares, blocks, static_cast<const A*>(focal->divisor),
-                 static_cast<A*>(loss));
+      gpu.launch(focal_shares<decltype(dtype)::value, A>, walk.blocks, kThreads, walk, shares);
+      gpu.launch(focal_total<A>, 1, kThreads, shares, walk.blocks,
+                 static_cast<const A*>(focal->divisor), static_cast<A*>(loss));
     });
   });
 }
@@ -101,10 +161,10 @@ int32_t apex_focal_loss_backward(ApexQueue queue, const ApexFocalLoss* focal, co
                                  ApexArray dlogits) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    runs::with_arithmetic(focal->logits.dtype, [&](auto zero) {
+    with_walk(*focal, [&](auto dtype, const auto& walk, auto zero) {
       using A = decltype(zero);
-      gpu.launch(focal_gradient<A>, focal_blocks<A>(*focal), kThreads, *focal,
-                 static_cast<const A*>(dloss), dlogits);
+      gpu.launch(focal_gradient<decltype(dtype)::value, A>, walk.blocks, kThreads, walk,
+                 static_cast<const A*>(dloss), dlogits.data);
     });
   });
 }

@@ -5,11 +5,11 @@
 #pragma once
 
 #include "apex/focal_loss.h"
-#include "apex/rules/rule.h"
+#include "apex/rules/math.h"
 
 namespace apex {
 
-template <class A>
+template <class A, class Math = PlainMath<A>>
 class FocalRule {
  public:
   struct Term {
@@ -23,22 +23,26 @@ class FocalRule {
         gamma_(focal.gamma),
         half_smoothing_(focal.smoothing / 2) {}
 
+  APEX_SHARED static bool ignores(int64_t target) { return target == -2; }
+
   APEX_SHARED Term operator()(A logit, int64_t column, int64_t target) const {
-    if (target == kIgnored || column >= classes_) return {0, 0};
-    const bool positive = column == target;
+    return ignores(target) || column >= classes_ ? Term{0, 0} : term(logit, column == target);
+  }
+
+  APEX_SHARED Term term(A logit, bool positive) const {
     const A u = positive ? -logit : logit;
-    const A small = std::exp(u > 0 ? -u : u), tail = std::log1p(small), large = 1 / (1 + small);
+    const A small = Math::exp(-std::fabs(logit)), tail = Math::log1p(small);
+    const A large = Math::inverse(1 + small);
     const A wrong = u > 0 ? large : small * large, right = u > 0 ? small * large : large;
-    const A entropy = (u > 0 ? u : A(0)) + tail - half_smoothing_ * u;
-    const A log_wrong = (u > 0 ? A(0) : u) - tail;
-    const A weight = (positive ? alpha_ : other_alpha_) * std::exp(gamma_ * log_wrong);
-    const A slope = weight * (gamma_ * right * entropy + wrong - half_smoothing_);
-    return {weight * entropy, positive ? -slope : slope};
+    const A above = u > 0 ? u : A(0), below = u > 0 ? A(0) : u;
+    const A entropy = above + tail - half_smoothing_ * u;
+    const A focus = Math::power(below - tail, gamma_);
+    const A slope = focus * (gamma_ * right * entropy + wrong - half_smoothing_);
+    return {(positive ? alpha_ : other_alpha_) * focus * entropy,
+            (positive ? -alpha_ : other_alpha_) * slope};
   }
 
  private:
-  static constexpr int64_t kIgnored = -2;
-
   int64_t classes_;
   A alpha_, other_alpha_, gamma_, half_smoothing_;
 };
