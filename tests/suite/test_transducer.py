@@ -249,6 +249,15 @@ def test_values_out_of_range_give_nan_on_the_gpu(packed, bad):
 
 
 @pytest.mark.gpu
+@each_dtype
+def test_long_lines_of_wide_rows(dtype):
+    batch = Batch("cuda", False, [19, 8], [6, 13])
+    check_joint(batch, 1096, dtype, relu=True)
+    check_joint(batch, 601, dtype, relu=True)
+    check_loss(batch, 2051, dtype, blank=2050)
+
+
+@pytest.mark.gpu
 @pytest.mark.graph
 def test_a_graph_replays_both_passes_to_the_bit():
     head, arguments, step = head_and_step("cuda")

@@ -42,7 +42,7 @@ void sum_lines(const Threads& threads, const ApexTransducerJoint& joint, bool of
       const A* other = row_of<A>(of_f ? joint.g : joint.f, all, line.first_partner + i);
       const A* gradient = row_of<A>(dout, all, line.first + i * line.stride);
       for (int64_t j = 0; j < all.cols; ++j) {
-        sums[j] += joined_gradient(own[j], other[j], joint.relu, gradient[j]);
+        sums[j] += passes(own[j], other[j], joint.relu) ? gradient[j] : A(0);
       }
     }
   });

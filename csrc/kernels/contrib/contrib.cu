@@ -4,4 +4,5 @@
 #include "contrib/focal_loss.cuh"
 #include "contrib/group_norm.cuh"
 #include "contrib/index_mul_2d.cuh"
-#include "contrib/transducer.cuh"
+#include "contrib/transducer_joint.cuh"
+#include "contrib/transducer_loss.cuh"

@@ -176,12 +176,15 @@ def transducer_joint_backward(
 
 def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], *inputs[:5])
     ctx.blank = inputs[5]
 
 
 @once_differentiable
-def _loss_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _loss_backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
     grad_x = ops.transducer_loss_backward.default(grad, *ctx.saved_tensors, ctx.blank)
     return grad_x, None, None, None, None, None
 

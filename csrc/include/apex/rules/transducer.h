@@ -4,7 +4,7 @@
 // minus the log of the probability of all paths from (0, 0) that end with the last node's blank.
 #pragma once
 
-#include "apex/rules/rule.h"
+#include "apex/rules/math.h"
 #include "apex/transducer.h"
 
 namespace apex::transducer {
@@ -61,13 +61,13 @@ APEX_SHARED Place place_of(const ApexLattices& all, int64_t row) {
 }
 
 template <class A>
-APEX_SHARED A joined(A f, A g, bool relu) {
-  return relu && f + g <= 0 ? A(0) : f + g;
+APEX_SHARED bool passes(A f, A g, bool relu) {
+  return !(relu && f + g <= 0);
 }
 
 template <class A>
-APEX_SHARED A joined_gradient(A f, A g, bool relu, A gradient) {
-  return relu && f + g <= 0 ? A(0) : gradient;
+APEX_SHARED A joined(A f, A g, bool relu) {
+  return passes(f, g, relu) ? f + g : A(0);
 }
 
 // The nodes that one row of f or of g is added to. The i-th has row i of the other as its partner.
@@ -140,7 +140,7 @@ APEX_SHARED double loss_of(const ApexTransducerNode* nodes, const Sequence& s) {
 
 // The gradient of a node's logits: the softmax times the share of the paths that pass through the
 // node, less the share that leaves by that column.
-template <class A>
+template <class A, class Math = PlainMath<A>>
 class NodeGradient {
  public:
   APEX_SHARED NodeGradient(const ApexTransducerLoss& loss, const Place& place, A dloss)
@@ -153,9 +153,17 @@ class NodeGradient {
     sum_ = node.sum;
   }
 
-  APEX_SHARED A operator()(A logit, int64_t column) const {
-    return std::exp(logit - sum_) * (by_blank_ + by_label_) -
-           (column == blank_ ? by_blank_ : A(0)) - (column == label_ ? by_label_ : A(0));
+  APEX_SHARED A operator()(A logit, int64_t column) const { return leave(spread(logit), column); }
+
+  APEX_SHARED A spread(A logit) const { return Math::exp(logit - sum_) * (by_blank_ + by_label_); }
+
+  APEX_SHARED A leave(A share, int64_t column) const {
+    return share - (column == blank_ ? by_blank_ : A(0)) - (column == label_ ? by_label_ : A(0));
+  }
+
+  // Whether leave() changes one of these columns.
+  APEX_SHARED bool leaves_by(int64_t first, uint32_t count) const {
+    return uint64_t(blank_ - first) < count || uint64_t(label_ - first) < count;
   }
 
  private:
