@@ -233,6 +233,7 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_focal_loss_backward": (POINTER(FocalLoss), c_void_p, Array),
     "apex_index_mul_gather": (POINTER(IndexMul),),
     "apex_index_mul_scatter": (POINTER(IndexMul), c_void_p),
+    "apex_index_mul_backward": (POINTER(IndexMul), c_void_p, Array, Array),
     "apex_transducer_joint_forward": (POINTER(TransducerJoint), Array),
     "apex_transducer_joint_backward": (POINTER(TransducerJoint), Array, Array, Array),
     "apex_transducer_loss_forward": (POINTER(TransducerLoss), c_void_p),

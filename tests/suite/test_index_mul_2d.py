@@ -25,6 +25,10 @@ def operands(device, first_rows=3, dtype=torch.float32):
 OPERATOR_ARGUMENTS = {
     "index_mul_gather": operands,
     "index_mul_scatter": lambda device: (*operands(device, first_rows=5), 3),
+    "index_mul_backward": lambda device: (
+        random((5, 4), device=device),
+        *(t.detach() for t in operands(device)),
+    ),
 }
 
 
@@ -59,6 +63,20 @@ def test_any_sizes_dtypes_and_strides(device, data):
     check(in1, in2, torch.randint(table, (rows, 2), dtype=torch.int32, device=device)[:, 0])
 
 
+# The sorted keys of the larger table do not fit 16 bits.
+@pytest.mark.parametrize("table", [2**15 - 1, 2**15])
+def test_each_gradient_alone_matches_both_at_once(device, table):
+    in1, in2 = (random((rows, 4), device=device) for rows in (table, 6))
+    index = torch.tensor([table - 1, 0, -1, 300, -table, table - 2], device=device)
+    check(in1, in2, index)
+    both = torch.autograd.grad(index_mul_2d(in1, in2, index).sum(), [in1, in2])
+    alone = (
+        *torch.autograd.grad(index_mul_2d(in1, in2.detach(), index).sum(), in1),
+        *torch.autograd.grad(index_mul_2d(in1.detach(), in2, index).sum(), in2),
+    )
+    torch.testing.assert_close(alone, both, rtol=0, atol=0)
+
+
 def test_second_derivatives(device):
     assert torch.autograd.gradgradcheck(index_mul_2d, operands(device, dtype=torch.float64))
 
@@ -84,6 +102,7 @@ def test_an_index_out_of_range_gives_nan_on_the_gpu():
     out = index_mul_2d(in1, in2, torch.tensor([1, 3, -4, 2**62, -(2**63)], device="cuda"))
     out.sum().backward()
     assert out.isnan().all(1).tolist() == [False, True, True, True, True]
+    assert in2.grad[0].tolist() == in1[1].tolist() and in2.grad[1:].isnan().all()
     assert in1.grad.tolist() == [[0] * 4, in2[0].tolist(), [0] * 4]
 
 

@@ -18,3 +18,8 @@ APEX_API int32_t apex_index_mul_gather(ApexQueue queue, const ApexIndexMul* prod
  * table. The index is sorted, and `order` is a permutation of the rows. */
 APEX_API int32_t apex_index_mul_scatter(ApexQueue queue, const ApexIndexMul* product,
                                         const int64_t* order);
+
+/* The scatter, and in the same pass gathered[order[i]] = table[index[i]] * a[order[i]]. An index of
+ * -1 or table_rows gives a row of NaN, and none lies beyond those. */
+APEX_API int32_t apex_index_mul_backward(ApexQueue queue, const ApexIndexMul* product,
+                                         const int64_t* order, ApexArray table, ApexArray gathered);

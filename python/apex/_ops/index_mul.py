@@ -35,6 +35,12 @@ def _from_start(index: Tensor, table_rows: int) -> Tensor:
     return wide.add(wide < 0, alpha=table_rows)
 
 
+def _sorted(rows: Tensor, table_rows: int) -> tuple[Tensor, Tensor]:
+    """Return the keys, from -1 to `table_rows`, and the order. The sort takes a pass a byte."""
+    dtype = torch.int16 if table_rows < 2**15 else torch.int32 if table_rows < 2**31 else rows.dtype
+    return rows.clamp(-1, table_rows).to(dtype).sort(stable=True)
+
+
 def _describe(call: Call, table_rows: int, a: Tensor, b: Tensor, out: Tensor, index: Tensor) -> Any:
     arrays = call.array(dense(a, out.dtype)), call.array(dense(b, out.dtype)), call.array(out)
     return _abi.IndexMul(table_rows, *b.shape, *arrays, call.address(dense(index, torch.int64)))
@@ -47,6 +53,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     table, b, index = ctx.saved_tensors
     of_table, of_b = ctx.needs_input_grad[:2]
+    if of_table and of_b and not torch.is_grad_enabled():
+        return *ops.index_mul_backward.default(grad, table, b, index), None
     return (
         ops.index_mul_scatter.default(grad, b, index, table.shape[0]) if of_table else None,
         ops.index_mul_gather.default(table, grad, index) if of_b else None,
@@ -90,7 +98,25 @@ def index_mul_scatter(a: Tensor, b: Tensor, index: Tensor, table_rows: int) -> T
     if b.is_cpu:
         wide = arithmetic_of(out.dtype)
         return out.to(wide).zero_().index_add_(0, rows, a.to(wide) * b).to(out.dtype)
-    call, (keys, order) = Call(b.device), rows.sort(stable=True)
+    call, (keys, order) = Call(b.device), _sorted(rows, table_rows)
     settings = _describe(call, table_rows, a, b, out, keys)
     call.run("apex_index_mul_scatter", settings, call.address(dense(order)))
     return out
+
+
+@define("(Tensor grad, Tensor table, Tensor b, Tensor index) -> (Tensor, Tensor)")
+def index_mul_backward(
+    grad: Tensor, table: Tensor, b: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return both gradients of the gather. The GPU reads `grad` only once for them."""
+    checked(table, b, index).floating("the gradient", grad, b.shape)
+    table_rows, dtype = table.shape[0], torch.promote_types(grad.dtype, b.dtype)
+    alike = dtype is torch.promote_types(grad.dtype, table.dtype)
+    if not (b.is_cuda and alike and has_work(b) and has_work(table)):
+        return index_mul_scatter(grad, b, index, table_rows), index_mul_gather(table, grad, index)
+    call, (keys, order) = Call(b.device), _sorted(_from_start(index, table_rows), table_rows)
+    of_table, of_b = (b.new_empty(t.shape, dtype=dtype) for t in (table, b))
+    settings = _describe(call, table_rows, grad, b, of_table, keys)
+    arrays = call.array(dense(table, dtype)), call.array(of_b)
+    call.run("apex_index_mul_backward", settings, call.address(dense(order)), *arrays)
+    return of_table, of_b
