@@ -31,5 +31,5 @@ def cases() -> list[Case]:
             partial(_prepare, batch, channels, side),
             5 * batch * channels * side**2 * 2,
         )
-        for batch, channels, side in ((16, 320, 64), (1, 128, 512))
+        for batch, channels, side in ((16, 320, 64), (8, 1280, 16), (1, 128, 512))
     ]

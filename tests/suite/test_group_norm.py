@@ -95,12 +95,22 @@ def test_any_sizes_dtypes_and_strides(device, data):
     check(x, groups, weight, bias, data.draw(st.booleans()), dy)
 
 
-def test_statistics_survive_a_large_mean(device):
-    x = image((1, 16, 40, 40), device=device) + 3000
+@pytest.mark.parametrize("channels", [16, 272])
+def test_statistics_survive_a_large_mean(device, channels):
+    x = image((1, channels, 40, 40), device=device) + 3000
     _, statistics = ops.group_norm_forward(x, 2, None, None, 0.0, False)
     variance, mean = torch.var_mean(exact(x).reshape(1, 2, -1), 2, correction=0)
     assert_close(statistics[..., 0], mean)
     torch.testing.assert_close(exact(statistics[..., 1]), variance.rsqrt(), rtol=1e-4, atol=0)
+
+
+@each_dtype
+def test_statistics_survive_an_outlier_in_the_first_place(device, dtype):
+    x = image((1, 32, 64, 64), dtype, device)
+    x[0, 0, 0, 0] = 300
+    _, statistics = ops.group_norm_forward(x, 2, None, None, 0.0, False)
+    variance = exact(x).reshape(1, 2, -1).var(2, correction=0)
+    torch.testing.assert_close(exact(statistics[..., 1]), variance.rsqrt(), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3, 3), (2, 4, 0, 3)])
@@ -178,7 +188,25 @@ def test_bad_arguments_are_named(device):
 @pytest.mark.gpu
 def test_threads_that_take_many_rows():
     weight, bias = random((2, 320), device="cuda")
-    check(image((32, 320, 33, 33), torch.float16, "cuda"), 32, weight, bias, True)
+    check(image((32, 320, 33, 33), torch.float16, "cuda"), 2, weight, bias, True)
+
+
+# Samples for one block, for clusters whose last slab is short, and for neither.
+@pytest.mark.gpu
+@each_dtype
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((9, 1280, 7, 9), 32),
+        ((2, 240, 601), 8),
+        ((1, 64, 47, 45), 64),
+        ((2, 128, 1001), 1),
+        ((1, 32, 40001), 8),
+    ],
+)
+def test_samples_of_any_size(dtype, shape, groups):
+    weight, bias = random((2, shape[1]), dtype, "cuda")
+    check(image(shape, dtype, "cuda") + 2, groups, weight, bias, True)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
-// Channels-last GroupNorm. Either pass is three kernels:
+// Channels-last GroupNorm. Where a sample is too large for contrib/group_norm_held.cuh, either pass
+// is three kernels:
 //
-//   1. A block takes a tile of one sample, some channels by a slab of positions, and leaves two
-//      numbers for each channel: its share. A thread keeps to one pack of channels.
+//   1. A block leaves two numbers for each channel of its tile: its share.
 //   2. A small kernel combines the shares of each group, in a fixed order.
 //   3. The tiles are read again and the result is written. They are taken last first, since the
 //      last may still be in the cache.
@@ -11,53 +11,39 @@
 
 #include <type_traits>
 
-#include "apex/group_norm.h"
 #include "common/reduce.cuh"
-#include "common/rows.cuh"
 #include "common/runs.cuh"
+#include "contrib/group_norm_held.cuh"
 
 namespace apex {
 namespace {
 
 using runs::kThreads;
-constexpr int kMostLanes = 8, kMostChannels = 8 * kMostLanes;
+constexpr int kMostLanes = 8;
 
 // The rows that a thread has in flight.
 template <class Access>
 constexpr int kDepth = Access::kVectors ? 4 : 1;
 
-struct Plan : ApexGroupNorm {
-  int64_t group_size, strips, slabs, tiles;
-  int strip_cols, slab_rows;
-  float2* shares;  // [batch, channels, slabs]
-  float2* pulls;   // [batch, groups], in the backward: the means of dnormal and dnormal * normal
+APEX_DEVICE Tile tile_of(const Plan& plan, int64_t number) {
+  const int64_t band = number / plan.strips, sample = band / plan.slabs;
+  return Tile(plan, sample, band - sample * plan.slabs, number - band * plan.strips);
+}
 
-  APEX_DEVICE int rows_of(int64_t slab) const {
-    return slab + 1 < slabs ? slab_rows : int(positions - slab * slab_rows);
+// The backward has too few threads to hide the wait for its rows, so they come by way of L2.
+template <class Access>
+APEX_DEVICE void prefetch_rows(const Plan& plan, const Tile& tile, ApexArray dy, int row,
+                               int64_t offset) {
+  if constexpr (Access::kVectors) {
+    if (!Access::has(tile.cols, 0)) return;
+#pragma unroll
+    for (int i = 0; i < kDepth<Access>; ++i, offset += blockDim.y * plan.channels) {
+      if (row + i * int(blockDim.y) >= tile.rows) continue;
+      prefetch(Access::Pack::at(plan.x.data, offset) + threadIdx.x);
+      prefetch(Access::Pack::at(dy.data, offset) + threadIdx.x);
+    }
   }
-
-  APEX_DEVICE float weight_of(int64_t channel) const {
-    return weight.data ? load<float>(weight.data, weight.dtype, channel) : 1.f;
-  }
-};
-
-struct Tile {
-  int64_t sample, slab, channel, offset;
-  int rows, cols;
-
-  APEX_DEVICE Tile(const Plan& plan, int64_t number) {
-    const int64_t band = number / plan.strips;
-    sample = band / plan.slabs;
-    slab = band - sample * plan.slabs;
-    channel = (number - band * plan.strips) * plan.strip_cols;
-    offset = (sample * plan.positions + slab * plan.slab_rows) * plan.channels + channel;
-    rows = plan.rows_of(slab);
-    const int64_t left = plan.channels - channel;
-    cols = left < plan.strip_cols ? int(left) : plan.strip_cols;
-  }
-};
-
-APEX_DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+}
 
 // Calls visit(offset, x, dy) for each of this thread's rows. dy is read only with kBackward.
 template <class Access, bool kBackward, class Visit>
@@ -74,6 +60,9 @@ APEX_DEVICE void each_row(const Plan& plan, const Tile& tile, ApexArray dy, Visi
       xs[i] = Access::fetch(plan.x, offset + i * step, tile.cols, 0);
       if (kBackward) dys[i] = Access::fetch(dy, offset + i * step, tile.cols, 0);
     }
+    if (kBackward)
+      prefetch_rows<Access>(plan, tile, dy, row + kDepth<Access> * blockDim.y,
+                            offset + kDepth<Access> * step);
 #pragma unroll
     for (int i = 0; i < kDepth<Access>; ++i) {
       if (row + i * int(blockDim.y) >= tile.rows) continue;
@@ -122,67 +111,12 @@ APEX_DEVICE void write_shares(const Plan& plan, const Tile& tile, const float* a
   }
 }
 
-APEX_DEVICE float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
-
-// What a thread knows of each of its channels. Every thread of the block makes one, once.
-template <class Access>
-struct Channels {
-  enum { kMean, kInvstd, kWeight, kBias, kPull, kNormalPull, kFacts };
-  float facts[kFacts][Access::kWidth];
-
-  APEX_DEVICE Channels(const Plan& plan, const Tile& tile, bool with_pulls) {
-    __shared__ float table[kFacts][kMostChannels];
-    if (const int at = thread_in_block(); at < kMostChannels) {
-      const int64_t channel = tile.channel + (at < tile.cols ? at : 0);
-      const int64_t group = tile.sample * plan.groups + channel / plan.group_size;
-      const float2 pulls = with_pulls ? plan.pulls[group] : float2{0, 0};
-      table[kMean][at] = plan.statistics[2 * group];
-      table[kInvstd][at] = plan.statistics[2 * group + 1];
-      table[kWeight][at] = plan.weight_of(channel);
-      table[kBias][at] = plan.bias.data ? load<float>(plan.bias.data, plan.bias.dtype, channel) : 0;
-      table[kPull][at] = pulls.x;
-      table[kNormalPull][at] = pulls.y;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int fact = 0; fact < kFacts; ++fact) {
-#pragma unroll
-      for (int j = 0; j < Access::kWidth; ++j) facts[fact][j] = table[fact][Access::column(0, j)];
-    }
-  }
-
-  APEX_DEVICE float normal(int j, float x) const {
-    return (x - facts[kMean][j]) * facts[kInvstd][j];
-  }
-
-  APEX_DEVICE float affine(int j, float normal) const {
-    return normal * facts[kWeight][j] + facts[kBias][j];
-  }
-
-  // Turns x into its normalised value, and dy into the gradient before the activation.
-  APEX_DEVICE void step_back(bool silu, float* x, float* dy) const {
-#pragma unroll
-    for (int j = 0; j < Access::kWidth; ++j) x[j] = normal(j, x[j]);
-    if (!silu) return;
-#pragma unroll
-    for (int j = 0; j < Access::kWidth; ++j) {
-      const float z = affine(j, x[j]), gate = sigmoid(z);
-      dy[j] *= gate * (1.f + z * (1.f - gate));
-    }
-  }
-
-  APEX_DEVICE float input_gradient(int j, float normal, float dz) const {
-    return facts[kInvstd][j] *
-           (dz * facts[kWeight][j] - facts[kPull][j] - normal * facts[kNormalPull][j]);
-  }
-};
-
 // A share is a mean and the sum of squared distances from it, by Welford's method. Means are
 // averaged as distances from a pivot, which is exact for constant input.
 template <class Access>
 __global__ void __launch_bounds__(kThreads) share_moments(int64_t first_block, Plan plan) {
   constexpr int kWidth = Access::kWidth;
-  const Tile tile(plan, first_block + blockIdx.x);
+  const Tile tile = tile_of(plan, first_block + blockIdx.x);
   float count = 0, mean[kWidth] = {}, squares[kWidth] = {}, pivot[kWidth] = {}, centre[kWidth];
   if (Access::has(tile.cols, 0)) read_or<Access>(plan.x, tile.offset, tile.cols, 0, 0.f, pivot);
   each_row<Access, false>(plan, tile, {}, [&](int64_t, float (&x)[kWidth], float*) {
@@ -235,15 +169,11 @@ template <class Access>
 __global__ void __launch_bounds__(kThreads)
     write_output(int64_t first_block, Plan plan, ApexArray y) {
   constexpr int kWidth = Access::kWidth;
-  const Tile tile(plan, plan.tiles - 1 - first_block - blockIdx.x);
-  const Channels<Access> channels(plan, tile, false);
+  const Tile tile = tile_of(plan, plan.tiles - 1 - first_block - blockIdx.x);
+  Lookup(plan, tile, plan.statistics, nullptr).finish();
+  const Channels<Access> channels;
   each_row<Access, false>(plan, tile, {}, [&](int64_t offset, float (&x)[kWidth], float*) {
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) x[j] = channels.affine(j, channels.normal(j, x[j]));
-    if (plan.silu) {
-#pragma unroll
-      for (float& z : x) z *= sigmoid(z);
-    }
+    channels.step(plan.silu, x);
     Access::write(y, offset, tile.cols, 0, x);
   });
 }
@@ -253,20 +183,18 @@ template <class Access>
 __global__ void __launch_bounds__(kThreads, 2)
     share_gradients(int64_t first_block, Plan plan, ApexArray dy) {
   constexpr int kWidth = Access::kWidth;
-  const Tile tile(plan, first_block + blockIdx.x);
-  const Channels<Access> channels(plan, tile, false);
-  float dbias[kWidth] = {}, dweight[kWidth] = {};
-  each_row<Access, true>(plan, tile, dy, [&](int64_t, float (&x)[kWidth], float* dz) {
-    channels.step_back(plan.silu, x, dz);
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      dbias[j] += dz[j];
-      dweight[j] += dz[j] * x[j];
-    }
+  const Tile tile = tile_of(plan, first_block + blockIdx.x);
+  const Lookup lookup(plan, tile, plan.statistics, nullptr);
+  prefetch_rows<Access>(plan, tile, dy, threadIdx.y, tile.offset + threadIdx.y * plan.channels);
+  lookup.finish();
+  const Channels<Access> channels;
+  float sums[2][kWidth] = {};
+  each_row<Access, true>(plan, tile, dy, [&](int64_t, float* x, float* dz) {
+    channels.add_gradients(plan.silu, x, dz, sums);
   });
-  sum_rows(dbias);
-  sum_rows(dweight);
-  write_shares<Access>(plan, tile, dbias, dweight);
+  sum_rows(sums[0]);
+  sum_rows(sums[1]);
+  write_shares<Access>(plan, tile, sums[0], sums[1]);
 }
 
 // A job is a channel or, after those, a group of a sample.
@@ -299,51 +227,96 @@ template <class Access>
 __global__ void __launch_bounds__(kThreads, 2)
     write_gradient(int64_t first_block, Plan plan, ApexArray dy, ApexArray dx) {
   constexpr int kWidth = Access::kWidth;
-  const Tile tile(plan, plan.tiles - 1 - first_block - blockIdx.x);
-  const Channels<Access> channels(plan, tile, true);
+  const Tile tile = tile_of(plan, plan.tiles - 1 - first_block - blockIdx.x);
+  const Lookup lookup(plan, tile, plan.statistics, plan.pulls);
+  prefetch_rows<Access>(plan, tile, dy, threadIdx.y, tile.offset + threadIdx.y * plan.channels);
+  lookup.finish();
+  const Channels<Access> channels;
   each_row<Access, true>(plan, tile, dy, [&](int64_t offset, float (&x)[kWidth], float* dz) {
     channels.step_back(plan.silu, x, dz);
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) x[j] = channels.input_gradient(j, x[j], dz[j]);
     Access::write(dx, offset, tile.cols, 0, x);
   });
 }
 
 // Slabs are as thin as it takes to fill the GPU, but give a thread from 4 to 256 rows.
 Plan plan_for(const Gpu& gpu, const ApexGroupNorm& norm, dim3 block, int width) {
-  constexpr int kTilesOfAMultiprocessor = 8, kFewestRows = 4, kMostRows = 256;
+  constexpr int kTilesOfAMultiprocessor = 4, kFewestRows = 4, kMostRows = 256;
   Plan plan{norm};
   plan.group_size = norm.channels / norm.groups;
   plan.strip_cols = block.x * width;
   plan.strips = ceil_div(norm.channels, plan.strip_cols);
   const int64_t wanted_slabs = std::max<int64_t>(
       kTilesOfAMultiprocessor * gpu.multiprocessors() / (norm.batch * plan.strips), 1);
-  const int64_t rounds = ceil_div(norm.positions, wanted_slabs * block.y * kFewestRows);
-  plan.slab_rows = block.y * std::min<int64_t>(rounds * kFewestRows, kMostRows);
+  const int64_t rows = ceil_div(norm.positions, wanted_slabs * block.y);
+  plan.slab_rows = block.y * std::clamp<int64_t>(rows, kFewestRows, kMostRows);
   plan.slabs = ceil_div(norm.positions, plan.slab_rows);
   plan.tiles = norm.batch * plan.slabs * plan.strips;
   return plan;
 }
 
-// Calls body(Access(), plan, block) if the workspace is large enough.
-template <class Body>
-void with_plan(const Gpu& gpu, const ApexGroupNorm& norm, std::initializer_list<ApexArray> arrays,
-               ApexWorkspace* workspace, Body body) {
-  with_access<false>(norm.channels, arrays, [&](auto access) {
-    using Access = decltype(access);
-    if constexpr (std::is_same_v<typename Access::Arithmetic, float>) {
-      const dim3 block = runs::block_of(ceil_div(norm.channels, Access::kWidth), kMostLanes);
-      Plan plan = plan_for(gpu, norm, block, Access::kWidth);
-      const int64_t shares = norm.batch * norm.channels * plan.slabs;
-      if (!reserve(workspace, (shares + norm.batch * norm.groups) * sizeof(float2))) return;
-      plan.shares = static_cast<float2*>(workspace->data);
-      plan.pulls = plan.shares + shares;
-      body(access, plan, block);
-    }
-  });
+// Gives the plan its part of the workspace, if that is large enough.
+bool provide(Plan& plan, ApexWorkspace* workspace) {
+  const int64_t shares = plan.batch * plan.channels * plan.slabs;
+  if (!reserve(workspace, (shares + plan.batch * plan.groups) * sizeof(float2))) return false;
+  plan.shares = static_cast<float2*>(workspace->data);
+  plan.pulls = plan.shares + shares;
+  return true;
+}
+
+template <class Access>
+dim3 block_for(const ApexGroupNorm& norm) {
+  return runs::block_of(ceil_div(norm.channels, Access::kWidth), kMostLanes);
 }
 
 dim3 block_to_combine(int64_t shares) { return runs::block_of(ceil_div(shares, 2)); }
+
+template <class Access>
+void normalise_groups(const Gpu& gpu, const ApexGroupNorm& norm, ApexArray y,
+                      ApexWorkspace* workspace) {
+  if constexpr (Access::kVectors) {
+    const Holding<Access, 1> held(gpu, norm, normalise_held<Access>);
+    if (held.fits) return gpu.launch(normalise_held<Access>, held.grid(), held.block, held.plan, y);
+  }
+  const dim3 block = block_for<Access>(norm);
+  Plan plan = plan_for(gpu, norm, block, Access::kWidth);
+  if (!provide(plan, workspace)) return;
+  runs::launch_blocks(gpu, share_moments<Access>, plan.tiles, block, plan);
+  runs::launch_jobs(gpu, combine_moments, plan.batch * plan.groups,
+                    block_to_combine(plan.group_size * plan.slabs), plan);
+  runs::launch_blocks(gpu, write_output<Access>, plan.tiles, block, plan, y);
+}
+
+template <class Access>
+void differentiate_groups(const Gpu& gpu, const ApexGroupNorm& norm, ApexArray dy, ApexArray dx,
+                          ApexArray dweight, ApexArray dbias, ApexWorkspace* workspace) {
+  if constexpr (Access::kVectors) {
+    Holding<Access, 2> held(gpu, norm, differentiate_held<Access>);
+    if (held.fits) {
+      if (!provide(held.plan, workspace)) return;
+      gpu.launch(differentiate_held<Access>, held.grid(), held.block, held.plan, dy, dx);
+      if (!dweight.data && !dbias.data) return;
+      return runs::launch_jobs(gpu, combine_gradients, norm.channels,
+                               block_to_combine(2 * norm.batch * held.plan.slabs), held.plan,
+                               dweight, dbias);
+    }
+  }
+  const dim3 block = block_for<Access>(norm);
+  Plan plan = plan_for(gpu, norm, block, Access::kWidth);
+  if (!provide(plan, workspace)) return;
+  runs::launch_blocks(gpu, share_gradients<Access>, plan.tiles, block, plan, dy);
+  runs::launch_jobs(gpu, combine_gradients, plan.channels + plan.batch * plan.groups,
+                    block_to_combine(std::max(plan.group_size, plan.batch) * plan.slabs), plan,
+                    dweight, dbias);
+  runs::launch_blocks(gpu, write_gradient<Access>, plan.tiles, block, plan, dy, dx);
+}
+
+// As with_access, without fp64.
+template <class Body>
+void with_float_access(int64_t cols, std::initializer_list<ApexArray> arrays, Body body) {
+  with_access<false>(cols, arrays, [&](auto access) {
+    if constexpr (std::is_same_v<typename decltype(access)::Arithmetic, float>) body(access);
+  });
+}
 
 }  // namespace
 }  // namespace apex
@@ -352,12 +325,8 @@ int32_t apex_group_norm_forward(ApexQueue queue, const ApexGroupNorm* norm, Apex
                                 ApexWorkspace* workspace) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    with_plan(gpu, *norm, {norm->x, y}, workspace, [&](auto access, const Plan& plan, dim3 block) {
-      using Access = decltype(access);
-      runs::launch_blocks(gpu, share_moments<Access>, plan.tiles, block, plan);
-      runs::launch_jobs(gpu, combine_moments, plan.batch * plan.groups,
-                        block_to_combine(plan.group_size * plan.slabs), plan);
-      runs::launch_blocks(gpu, write_output<Access>, plan.tiles, block, plan, y);
+    with_float_access(norm->channels, {norm->x, y}, [&](auto access) {
+      normalise_groups<decltype(access)>(gpu, *norm, y, workspace);
     });
   });
 }
@@ -367,14 +336,8 @@ int32_t apex_group_norm_backward(ApexQueue queue, const ApexGroupNorm* norm, Ape
                                  ApexWorkspace* workspace) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    const auto launch = [&](auto access, const Plan& plan, dim3 block) {
-      using Access = decltype(access);
-      runs::launch_blocks(gpu, share_gradients<Access>, plan.tiles, block, plan, dy);
-      runs::launch_jobs(gpu, combine_gradients, plan.channels + plan.batch * plan.groups,
-                        block_to_combine(std::max(plan.group_size, plan.batch) * plan.slabs), plan,
-                        dweight, dbias);
-      runs::launch_blocks(gpu, write_gradient<Access>, plan.tiles, block, plan, dy, dx);
-    };
-    with_plan(gpu, *norm, {norm->x, dy, dx}, workspace, launch);
+    with_float_access(norm->channels, {norm->x, dy, dx}, [&](auto access) {
+      differentiate_groups<decltype(access)>(gpu, *norm, dy, dx, dweight, dbias, workspace);
+    });
   });
 }
