@@ -279,6 +279,29 @@ def test_results_depend_on_neither_the_run_nor_the_batch(rms, dtype, width):
     assert torch.equal(dx, gradients[0][-1:])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "dtype", "count"),
+    [
+        (72, torch.bfloat16, 2),
+        (128, torch.float16, 1),
+        (760, torch.float16, 2),
+        (1024, torch.bfloat16, 0),
+        (3072, torch.float16, 2),
+        (5000, torch.bfloat16, 1),
+        (16384, torch.bfloat16, 2),
+    ],
+    ids=str,
+)
+def test_a_large_batch_is_right_and_agrees_with_a_small_one(width, dtype, count):
+    rms = count == 1
+    x, dy = torch.randn(2, 2**23 // width + 3, width, dtype=dtype, device="cuda")
+    parameters = new_parameters(width, dtype, "cuda", rms)[:count]
+    check(x, (width,), parameters, rms)
+    many, few = (run(x[:n], (width,), parameters, dy[:n], rms)[2][0] for n in (len(x), 99))
+    assert torch.equal(many[:99], few)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

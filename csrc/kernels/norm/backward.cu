@@ -7,9 +7,11 @@
 // each walks down the rows, keeps its share of dweight and dbias in registers, and leaves that
 // for a last, small kernel to add up. Rows too long for a block's registers are cut into tiles of
 // columns. The blocks of a cluster take one each; failing that, the row's two means come from a
-// kernel that runs first. Small batches and short odd rows have their own ways, in the headers.
+// kernel that runs first. Small batches, large ones and short odd rows have their own ways, in the
+// headers.
 #include "common/cluster.cuh"
 #include "norm/few_rows.cuh"
+#include "norm/piped_backward.cuh"
 #include "norm/shares.cuh"
 #include "norm/staged_backward.cuh"
 #include "norm/terms.cuh"
@@ -208,6 +210,11 @@ void launch_tiles(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients&
   const int cluster = fits && lanes > kMostThreads ? cluster_for(gpu, kernel, lanes, kThreads) : 1;
   const dim3 block = cluster > 1 ? cluster_block(gpu, lanes, cluster)
                                  : row_block(gpu, fits ? lanes : kThreads, kThreads);
+  if constexpr (Access::kVectors && Access::kWidth == 8) {
+    const bool in_one_block = lanes <= kMostThreads;
+    if (in_one_block && piped::try_backward<Access, kPacks>(gpu, norm, gradients, block, workspace))
+      return;
+  }
   const int64_t tiles = fits ? cluster : ceil_div(lanes, block.x);
   const int64_t resident = gpu.resident_blocks(kernel, block, cluster);
   const int walkers = std::clamp<int64_t>(resident / tiles, 1, ceil_div(norm.rows, block.y));

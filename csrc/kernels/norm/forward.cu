@@ -15,14 +15,26 @@
 namespace apex {
 namespace {
 
-constexpr int kMostLanes = 1024;
+constexpr int kMostLanes = 1024, kLineBytes = 128, kElementsAhead = 1 << 21;
 
 template <class Access>
 constexpr int kMostPacks = Access::kVectors ? 8 : 4;
 
+// 16-bit rows take long enough to compute that a fast bus would idle. So three of their largest
+// blocks share a multiprocessor, and each starts the row `ahead` of its own on its way into L2.
 template <class Access, int kPacks, bool kFits>
-__global__ void __launch_bounds__(kMostLanes)
-    norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y) {
+constexpr bool kLooksAhead = Access::kVectors && Access::kWidth == 8 && kPacks <= 4 && kFits;
+
+#ifdef APEX_WITHOUT_CLUSTERS
+constexpr int kDenseBlocks = 0;  // Not every older multiprocessor has the threads.
+#else
+constexpr int kDenseBlocks = 3;
+#endif
+
+template <class Access, int kPacks, bool kFits,
+          bool kDense = kLooksAhead<Access, kPacks, kFits> && kPacks == 4>
+__global__ void __launch_bounds__(kDense ? kMostLanes / 2 : kMostLanes, kDense ? kDenseBlocks : 0)
+    norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y, int ahead) {
   using A = typename Access::Arithmetic;
   constexpr int kWidth = Access::kWidth;
   ClusterSum<A, 1, kFits && kPacks == kMostPacks<Access>> row_sum;
@@ -37,6 +49,12 @@ __global__ void __launch_bounds__(kMostLanes)
   Held<Access, kPacks> held;
   if constexpr (kFits) {
     held.fetch(x, offset + own_start, own_cols);
+    if constexpr (kLooksAhead<Access, kPacks, kFits>) {
+      const int column = threadIdx.x * (kLineBytes / 2);
+      if (row + ahead < norm.rows && column < own_cols) {
+        prefetch(static_cast<const uint16_t*>(x.data) + offset + (ahead * int(norm.cols) + column));
+      }
+    }
     held.settle(x.dtype);
   }
   // Adds up term(values, start, cols, p) over this thread's packs.
@@ -93,7 +111,7 @@ void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray
     const int64_t blocks = ceil_div(norm.rows, block.y) * cluster;
     if (blocks > INT32_MAX)
       throw std::length_error("the input has too many rows. Split the batch.");
-    gpu.launch(kernel, {blocks, cluster}, block, norm, x, y);
+    gpu.launch(kernel, {blocks, cluster}, block, norm, x, y, kElementsAhead / norm.cols);
   };
   if constexpr (Access::kVectors) {
     // Narrow rows need the lanes, so that a load covers whole cache lines.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/cluster.cuh"
+#include "platform/quick_math.cuh"
 #include "softmax/exponentials.cuh"
 #include "softmax/row.cuh"
 
@@ -40,6 +41,29 @@ APEX_DEVICE int held_column(int p) {
   return ((cluster_rank() * kHeld + p) * blockDim.x + threadIdx.x) * Run::kCount;
 }
 
+template <class Run>
+constexpr bool kIsNarrow = kVectorBytes / Run::kCount == 2;
+
+// A fixed multiple of exp(distance). The quick one is never subnormal, so it is scaled until it
+// reaches below the least 16-bit number.
+template <class Run>
+APEX_DEVICE float weight_at(float distance) {
+  using Math = QuickMath<float>;
+  return kIsNarrow<Run> ? Math::exp2(fmaf(distance, Math::kLog2E, 8)) : __expf(distance);
+}
+
+// 16-bit rows take long enough to compute that a fast bus would idle. So each starts one that is
+// some megabytes further on its way into L2.
+APEX_DEVICE void prefetch_later_row(const ApexSoftmax& args, const SoftmaxRow& row, ApexArray x) {
+  constexpr int kElementsAhead = 1 << 21, kLine = 64;
+  const uint32_t cols = args.cols, ahead = kElementsAhead >> (32 - __clz(cols - 1));
+  const uint32_t covered = args.causal ? (uint32_t(row.covered) + ahead - 1) % cols + 1 : cols;
+  const uint32_t column = (cluster_rank() * blockDim.x + threadIdx.x) * kLine;
+  const int64_t at = row.offset + (ahead * cols + column);
+  if (column < covered && at < args.rows * args.cols)
+    prefetch(static_cast<const uint16_t*>(x.data) + at);
+}
+
 template <class Run, bool kRagged>
 __global__ void __launch_bounds__(kForwardLanes)
     softmax_forward_held(const ApexSoftmax args, const ApexArray x, const ApexArray y) {
@@ -47,7 +71,8 @@ __global__ void __launch_bounds__(kForwardLanes)
   struct alignas(kCount) MaskBytes {
     uint32_t words[kCount / 4];
   };
-  const HeldRow<Run, kRagged> row(SoftmaxRow{args});
+  const SoftmaxRow whole(args);
+  const HeldRow<Run, kRagged> row(whole);
   const int covered = row.covered;
   Run runs[kHeld] = {};
   MaskBytes masks[kHeld] = {};
@@ -59,6 +84,7 @@ __global__ void __launch_bounds__(kForwardLanes)
     runs[p] = Run::at(x, row.offset + column);
     if (row.mask && aligned_mask) masks[p] = *reinterpret_cast<const MaskBytes*>(row.mask + column);
   }
+  if constexpr (kIsNarrow<Run> && !kRagged) prefetch_later_row(args, whole, x);
   float loose = -INFINITY;
   bool shows = false;
   if (row.covers_loose) {
@@ -100,13 +126,13 @@ __global__ void __launch_bounds__(kForwardLanes)
     for (float score : scores[p]) largest = fmaxf(largest, score);
   }
   largest = row_maximum(largest);
-  loose = kRagged ? __expf(loose - largest) : 0;
+  loose = kRagged ? weight_at<Run>(loose - largest) : 0;
   float sums[] = {loose, float(shows)};
 #pragma unroll
   for (int p = 0; p < kHeld; ++p) {
     if (held_column<Run>(p) >= covered) continue;
 #pragma unroll
-    for (float& score : scores[p]) sums[0] += score = __expf(score - largest);
+    for (float& score : scores[p]) sums[0] += score = weight_at<Run>(score - largest);
   }
   LaneSum<float, 2>()(sums);
 
