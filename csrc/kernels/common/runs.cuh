@@ -74,21 +74,6 @@ APEX_DEVICE void write(ApexArray array, int64_t index, int, const double (&value
   static_cast<double*>(array.data)[index] = values[0];
 }
 
-// Calls visit(column, count) for this lane's runs of a row.
-template <class A, class Visit>
-APEX_DEVICE void each_run(int64_t cols, Visit visit) {
-#pragma unroll 1
-  for (int64_t at = threadIdx.x * kLength<A>; at < cols; at += blockDim.x * kLength<A>) {
-    visit(at, length_within<A>(cols - at));
-  }
-}
-
-// Calls body(A()) with the arithmetic of this dtype.
-template <class Body>
-void with_arithmetic(int dtype, Body body) {
-  dtype == APEX_F64 ? body(double()) : body(float());
-}
-
 // A block whose lanes are the power of two from `wanted` up, but at most `most`.
 inline dim3 block_of(int64_t wanted, int most = kThreads) {
   int lanes = 1;
