@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import cases, chart, gpt2, timing
+from benchmarks import cases, chart, gpt2, language_model, timing
 from benchmarks.case import Case
 
 GPU_COLUMNS = ("floor", "ours", "torch", "compiled", "apex_on_h100")
@@ -42,11 +43,18 @@ def save(report: dict[str, Any], path: Path | None) -> None:
         path.write_text(json.dumps(report, indent=2) + "\n")
 
 
-def print_model(results: dict[str, dict[str, float]]) -> None:
-    print(f"{gpt2.NAME:<54}{'ms':>8}{'peak GiB':>10}{'loss':>8}")
-    for name, figures in results.items():
+def print_model(title: str, results: Iterable[tuple[str, Any]]) -> dict[str, dict[str, float]]:
+    """Print each contender's figures as they come, or why it has none. Return the figures."""
+    print(f"{title:<54}{'ms':>8}{'peak GiB':>10}{'loss':>8}")
+    measured = {}
+    for name, figures in results:
+        if isinstance(figures, str):
+            print(f"  {name:<52}{figures}")
+            continue
+        measured[name] = figures
         time, memory = figures["time"] / 1e3, figures["peak_bytes"] / 2**30
-        print(f"  {name:<52}{time:>8.1f}{memory:>10.2f}{figures['loss']:>8.3f}")
+        print(f"  {name:<52}{time:>8.1f}{memory:>10.2f}{figures['loss']:>8.3f}", flush=True)
+    return measured
 
 
 def main() -> None:
@@ -56,6 +64,14 @@ def main() -> None:
     sets.add_argument("--sweep", action="store_true", help="add more widths and dtypes")
     sets.add_argument("--cpu", action="store_true", help="time the CPU instead of the GPU")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--without",
+        metavar="NAME",
+        action="append",
+        default=[],
+        choices=language_model.CONTENDERS,
+        help="leave a contender out of the head and the Llama step: %(choices)s",
+    )
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the figures here")
     parser.add_argument("--chart", metavar="FILE", type=Path, help="draw them: .svg or .png")
     options = parser.parse_args()
@@ -63,7 +79,9 @@ def main() -> None:
     every += cases.sweep_cases() if options.sweep else []
     chosen = [case for case in every if fnmatch(case.name, options.only)]
     with_model = not options.cpu and fnmatch(gpt2.NAME, options.only)
-    if not chosen and not with_model:
+    names = () if options.cpu else (language_model.HEAD, language_model.STEP)
+    steps = [name for name in names if fnmatch(name, options.only)]
+    if not chosen and not with_model and not steps:
         parser.error(f"no case matches {options.only!r}. Try a name such as 'LayerNorm*'.")
     if options.chart:
         if options.chart.suffix not in (".svg", ".png"):
@@ -93,12 +111,17 @@ def main() -> None:
     if options.chart:
         chart.draw(report, options.chart)
     if with_model:
-        report["model"] = gpt2.measure(not options.no_compile)
-        print_model(report["model"])
+        report["model"] = print_model(gpt2.NAME, gpt2.measure(not options.no_compile).items())
+        save(report, options.json)
+    left_out = options.without + ["compiled"] * options.no_compile
+    contenders = [name for name in language_model.CONTENDERS if name not in left_out]
+    for name in steps:
+        figures = print_model(name, language_model.measure(name, contenders))
+        report.setdefault("steps", {})[name] = figures
         save(report, options.json)
     if any(row["clock"] == "gpu" for row in rows):
         print(f"The floor is at the measured copy bandwidth, {bandwidth() / 1e6:.2f} TB/s.")
-    if not options.cpu:
+    if rows and not options.cpu:
         print("apex_on_h100 is NVIDIA's Apex, from a separate run on an H100 80GB HBM3.")
 
 

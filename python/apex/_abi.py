@@ -7,6 +7,8 @@ from typing import Any
 
 F32, F16, BF16, F64 = range(4)
 DENSE_MOST_ROWS = 2048
+ADD_NORM_MOST_COLS = 8192
+SILU, GELU, GELU_TANH = range(3)
 
 STRUCTS: dict[str, Any] = {}
 
@@ -118,6 +120,8 @@ Norm = _struct(
 NormGradients = _struct(
     "NormGradients", (Array, "dy saved dx dweight dbias"), (c_int32, "from_output")
 )
+AddNorm = _struct("AddNorm", (Norm, "norm"), (Array, "sum"), (c_float, "offset"))
+AddNormGradients = _struct("AddNormGradients", (Array, "dy dsum dx dresidual dweight dbias"))
 GroupNorm = _struct(
     "GroupNorm",
     (c_int64, "batch positions channels groups"),
@@ -150,6 +154,13 @@ CrossEntropy = _struct(
     (c_int64, "ignored"),
     (c_float, "smoothing"),
 )
+HeadLoss = _struct(
+    "HeadLoss",
+    (c_int64, "rows cols"),
+    (Array, "logits"),
+    (c_void_p, "labels dloss loss"),
+    (c_float, "smoothing softcap z_loss"),
+)
 RopeTensor = _struct("RopeTensor", (Array, "array"), (c_int64 * 3, "strides"))
 Rope = _struct(
     "Rope",
@@ -161,6 +172,19 @@ Rope = _struct(
     (c_int32, "transposed"),
 )
 Swiglu = _struct("Swiglu", (c_int64, "rows cols"), (Array, "x bias dy"))
+Heads = _struct("Heads", (Array, "x y"), (c_int64, "heads"), (c_int64 * 3, "strides"))
+RopeQk = _struct(
+    "RopeQk",
+    (c_int64, "batch positions channels rotated"),
+    (Heads, "q k"),
+    (Array, "cos sin"),
+    (c_int64, "table_stride"),
+    (c_int32, "transposed"),
+)
+Rows = _struct("Rows", (Array, "array"), (c_int64, "row_stride"))
+Gated = _struct(
+    "Gated", (c_int64, "rows cols"), (c_int32, "activation"), (Rows, "gate up y dy dgate dup")
+)
 
 FocalLoss = _struct(
     "FocalLoss",
@@ -219,6 +243,8 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_update_loss_scale": (POINTER(LossScale),),
     "apex_norm_forward": (POINTER(Norm), Array, Array),
     "apex_norm_backward": (POINTER(Norm), POINTER(NormGradients), WORKSPACE),
+    "apex_add_norm_forward": (POINTER(AddNorm), Array, Array, Array),
+    "apex_add_norm_backward": (POINTER(AddNorm), POINTER(AddNormGradients), WORKSPACE),
     "apex_group_norm_forward": (POINTER(GroupNorm), Array, WORKSPACE),
     "apex_group_norm_backward": (POINTER(GroupNorm), Array, Array, Array, Array, WORKSPACE),
     "apex_channel_sums": (POINTER(ChannelSums), c_void_p),
@@ -227,8 +253,11 @@ ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "apex_softmax_backward": (POINTER(Softmax), Array, Array, Array),
     "apex_cross_entropy_forward": (POINTER(CrossEntropy), c_void_p),
     "apex_cross_entropy_backward": (POINTER(CrossEntropy), c_void_p, Array),
+    "apex_head_loss": (POINTER(HeadLoss),),
     "apex_rope": (POINTER(Rope), POINTER(RopeTensor), POINTER(RopeTensor)),
     "apex_swiglu": (POINTER(Swiglu), Array),
+    "apex_rope_qk": (POINTER(RopeQk),),
+    "apex_gated": (POINTER(Gated),),
     "apex_focal_loss_forward": (POINTER(FocalLoss), c_void_p, WORKSPACE),
     "apex_focal_loss_backward": (POINTER(FocalLoss), c_void_p, Array),
     "apex_index_mul_gather": (POINTER(IndexMul),),

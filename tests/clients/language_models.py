@@ -11,7 +11,7 @@ import apex
 CLASSES = 50
 
 
-def new_model(device, family="Llama", layers=2):
+def new_model(device, family="Llama", layers=2, **others):
     cls = getattr(transformers, f"{family}ForCausalLM", None)
     if cls is None:
         pytest.skip(f"not run: transformers {transformers.__version__} lacks {family}")
@@ -21,6 +21,7 @@ def new_model(device, family="Llama", layers=2):
     settings.update(attn_implementation="eager")
     if family.startswith("Gemma"):
         settings.update(final_logit_softcapping=2.0)
+    settings.update(others)
     torch.manual_seed(0)
     model = cls(cls.config_class(**settings)).to(device, torch.float32)
     model.config.use_cache = False
@@ -30,8 +31,8 @@ def new_model(device, family="Llama", layers=2):
     return model
 
 
-def pair(device, family="Llama", layers=2):
-    plain, patched = (new_model(device, family, layers) for _ in range(2))
+def pair(device, family="Llama", layers=2, **others):
+    plain, patched = (new_model(device, family, layers, **others) for _ in range(2))
     apex.patch(patched)
     return plain, patched
 

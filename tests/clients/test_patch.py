@@ -25,6 +25,7 @@ from torch import nn
 import apex
 
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Phi3"]
+FUSED = {"add_norm_forward", "gated_forward", "rope_qk_pass"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -32,12 +33,12 @@ def test_each_family_has_the_same_loss_and_gradients(device, family):
     plain, patched = new_model(device, family), new_model(device, family)
     parameters, report = list(patched.parameters()), apex.patch(patched)
     norms = [name for name, module in plain.named_modules() if "RMSNorm" in type(module).__name__]
-    assert list(report.replaced) == [*norms, "lm_head"]
-    assert all(name.endswith(".mlp") for name in report.left)
+    parts = [f"model.layers.{n}{part}" for n in (0, 1) for part in ("", ".self_attn", ".mlp")]
+    assert set(report.replaced) == {*norms, *parts, "lm_head"} and not report.left
     assert list(map(id, patched.parameters())) == list(map(id, parameters))
     assert list(patched.state_dict()) == list(plain.state_dict())
     assert_same_step(plain, patched, batch(device))
-    assert "linear_cross_entropy_pass" in apex_operators(patched, batch(device))
+    assert {*FUSED, "linear_cross_entropy_pass"} <= apex_operators(patched, batch(device))
     assert not apex_operators(plain, batch(device))
     apex.unpatch(patched)
     assert list(map(type, patched.modules())) == list(map(type, plain.modules()))
@@ -61,19 +62,111 @@ def test_bf16_is_as_close_to_float64_as_without_the_patch(device, family, autoca
     assert ours < 1.5 * theirs
 
 
-def test_300_steps_reach_the_same_loss(device):
-    curves = []
-    for model in pair(device, layers=1):
-        optimizer, losses = torch.optim.AdamW(model.parameters(), 2e-3), []
-        for step in range(300):
-            loss = model(**batch(device, step)).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.detach())
-        curves.append(torch.stack(losses))
-    assert curves[0][-1] < 0.1 * curves[0][0]
-    torch.testing.assert_close(curves[1], curves[0], rtol=2e-3, atol=0)
+def curve(model, optimizer, device):
+    losses = []
+    for step in range(300):
+        loss = model(**batch(device, step)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_300_steps_reach_the_same_loss(device, family):
+    """The lean Adam trains a bf16 model, which is compared with the fp32 one."""
+    models, lean = pair(device, family, 1), pair(device, family, 1)[1].bfloat16()
+    plain, patched = (curve(m, torch.optim.AdamW(m.parameters(), 2e-3), device) for m in models)
+    # Gemma's soft cap of 2 keeps the loss from falling further.
+    assert plain[-1] < (0.3 if family.startswith("Gemma") else 0.1) * plain[0]
+    torch.testing.assert_close(patched, plain, rtol=2e-3, atol=0)
+    options = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+    options.update(lr=2e-3, weight_decay=0.01, stochastic_rounding=True)
+    found = curve(lean, apex.optimizers.FusedAdam(lean.parameters(), **options), device)
+    torch.testing.assert_close(found[-20:].mean(), plain[-20:].mean(), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Llama", {"attn_implementation": "sdpa", "mlp_bias": True, "attention_bias": True}),
+        ("Llama", {"hidden_act": "gelu"}),
+        ("Llama", {"hidden_act": "gelu_new"}),
+        ("Llama", {"hidden_act": "relu"}),
+        ("Phi3", {"partial_rotary_factor": 0.5}),
+    ],
+    ids=str,
+)
+def test_other_configurations(device, family, settings):
+    plain, patched = pair(device, family, **settings)
+    assert_same_step(plain, patched, batch(device))
+    missing = FUSED - apex_operators(patched, batch(device))
+    assert missing == ({"gated_forward"} if "relu" in settings.values() else set())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("", "input_layernorm", "post_attention_layernorm", "self_attn", "self_attn.k_proj"),
+        *("mlp", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"),
+    ],
+)
+def test_a_later_hook_sees_tensors_and_keeps_its_effect(device, name):
+    def halved(module, inputs):
+        assert all(each is None or isinstance(each, (torch.Tensor, tuple)) for each in inputs)
+        return (inputs[0] / 2, *inputs[1:]) if inputs else None
+
+    models = pair(device)
+    for model in models:
+        model.model.layers[0].get_submodule(name).register_forward_pre_hook(halved)
+    assert_same_step(*models, batch(device))
+
+
+def test_a_hook_on_every_module_sees_the_same_calls(device):
+    seen = [], []
+    for model, calls in zip(pair(device), seen):
+        with nn.modules.module.register_module_forward_pre_hook(
+            lambda module, inputs, calls=calls: calls.append((type(module).__name__, *map(type, inputs)))
+        ):
+            model.model(batch(device)["input_ids"])
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
+def test_a_rope_that_another_library_has_changed(device, monkeypatch, name):
+    plain, patched = pair(device)
+    monkeypatch.setattr(
+        transformers.models.llama.modeling_llama, name, lambda *given: given[:2] if given[1:] else given[0]
+    )
+    assert_same_step(plain, patched, batch(device))
+    assert "not known" in apex.patch(plain).left["model.layers.0.self_attn"]
+
+
+def test_hidden_states_frozen_parts_and_a_second_derivative(device):
+    results = []
+    for model in pair(device):
+        for name in ("self_attn.q_proj", "mlp.gate_proj", "input_layernorm"):
+            model.model.layers[1].get_submodule(name).requires_grad_(False)
+        output = model.model(batch(device)["input_ids"], output_hidden_states=True)
+        trained = [p for p in model.model.parameters() if p.requires_grad]
+        first = torch.autograd.grad(output[0].sin().mean(), trained, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in first), trained)
+        results.append(map(flat, (output.hidden_states, first, second)))
+    assert all(relative_error(*both) < 1e-4 for both in zip(*results))
+
+
+def test_the_gates_result_is_not_saved(device):
+    saved = set()
+
+    def pack(tensor):
+        if tensor.shape == (4, 20, 24) or tensor.shape == (80, 24):
+            saved.add(tensor.data_ptr())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        pair(device, layers=1)[1](**batch(device))
+    assert len(saved) == 2
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
@@ -112,7 +205,7 @@ def test_a_hook_on_the_head_keeps_its_effect(device, early):
 
 
 @pytest.mark.parametrize("early", [False, True])
-@pytest.mark.parametrize("targets", [["o_proj"], ["o_proj", "lm_head"]], ids="+".join)
+@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], ["up_proj", "lm_head"]], ids="+".join)
 def test_lora(device, targets, early):
     peft = pytest.importorskip("peft", reason="not run: no peft")
 
@@ -185,6 +278,14 @@ def test_a_compiled_model_is_one_graph(device):
     torch.compiler.reset()
     compiled = torch.compile(patched, backend="eager", fullgraph=True)
     assert_same_step(plain, compiled, batch(device), fused=False)
+
+
+def test_compiled_layers(device):
+    plain, patched = pair(device)
+    torch.compiler.reset()
+    patched.model.layers[0].compile(backend="eager")
+    patched.model.layers[1].post_attention_layernorm.compile(backend="eager")
+    assert_same_step(plain, patched, batch(device))
 
 
 def test_a_compiled_loss_may_read_the_logits(device):

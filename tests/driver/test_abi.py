@@ -50,5 +50,6 @@ def test_the_entry_points_have_the_same_parameters():
 
 
 def test_the_constants_are_the_same():
-    for name in ("F32", "F16", "BF16", "F64", "DENSE_MOST_ROWS"):
+    limits, activations = ("DENSE_MOST_ROWS", "ADD_NORM_MOST_COLS"), ("SILU", "GELU", "GELU_TANH")
+    for name in ("F32", "F16", "BF16", "F64", *limits, *activations):
         assert float(re.search(rf"APEX_{name}[ =(]+([-\d.]+)", HEADERS)[1]) == ABI[name]

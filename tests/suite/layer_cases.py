@@ -10,6 +10,7 @@ import fused_bias_swiglu
 import fused_rotary_positional_embedding
 import scaled_upper_triang_masked_softmax_cuda
 import xentropy_cuda
+from apex import functional as fused
 from apex import fused_dense, mlp, normalization
 from apex.contrib.focal_loss.focal_loss import FocalLoss, focal_loss
 from apex.contrib.group_norm import GroupNorm
@@ -108,6 +109,16 @@ def turned(x, angles, positions=None):
 def swiglu(x, bias):
     a, b = (x + bias).chunk(2, -1)
     return a * b / (1 + (-a).exp())
+
+
+def rope_qk(q, k, angles):
+    by_position = (turned(x.permute(2, 0, 1, 3), angles).permute(1, 2, 0, 3) for x in (q, k))
+    return mixed(*by_position)
+
+
+def mixed(first, second):
+    """One result that depends on two. The second may have a single head."""
+    return first * second
 
 
 def cross_entropy(x, labels):
@@ -231,6 +242,16 @@ CASES = {
         lambda x, bias, dy: torch.func.vjp(swiglu, x, bias)[1](dy)[0],
         [*ONE, (3, 5, 3)],
         has_autograd=False,
+    ),
+    "add_layer_norm": Case(
+        lambda *tensors: mixed(*fused.fused_add_layer_norm(*tensors, weight_offset=1)),
+        lambda x, residual, w, b: mixed(layer_norm(x + residual, w + 1, b), x + residual),
+        [X, *TWO],
+    ),
+    "gated": Case(fused.swiglu, lambda a, b: a * a.sigmoid() * b, [X, X]),
+    "rope_qk": Case(
+        lambda q, k, t: mixed(*fused.rope(q, k, t[:5, 0, 0].cos(), t[:5, 0, 0].sin())),
+        *(rope_qk, [(3, 2, 5, 6), (3, 1, 5, 6)], (ANGLES,), (0, 1, 2)),
     ),
     "cross_entropy": Case(
         lambda x, labels: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1),

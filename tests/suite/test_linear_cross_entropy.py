@@ -22,7 +22,7 @@ from .head_cases import (
 )
 from .old_torch import require_torch
 from .parallel_ranks import checks_of, pass_on_every_rank
-from .support import no_synchronisation, random, short
+from .support import assert_close, no_synchronisation, random, short
 
 SETTINGS = -100, 0.1, 2.0, 0.01, None, 4
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01}
@@ -80,6 +80,21 @@ def test_any_settings_and_upstream_gradient(device, rows, dtype, trained, chunk_
     tolerance = 2e-5 if dtype == torch.float32 else 1e-12
     expected = expected_of(tensors, upstream, **options)
     assert_all_near(with_gradients(loss, tensors, upstream), expected, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=short)
+@pytest.mark.parametrize("classes", [1, 7, 1003, 50257, 128256, 262147])
+def test_vocabularies(classes, dtype, options):
+    """With x as the identity, the weight is the logits and its gradient is theirs."""
+    logits, target = random((classes, 8), dtype, "cuda").mul_(3), torch.randint(classes, (8,))
+    target[:3] = torch.tensor([0, -100, classes - 1])
+    tensors = torch.eye(8).to(logits), logits.requires_grad_(), target.cuda()
+    loss = linear_cross_entropy(*tensors, reduction="none", chunk_size=5, **options)
+    expected = expected_of(tensors, 64.0, reduction="none", **options)
+    for ours, exact in zip(with_gradients(loss, tensors, 64.0), expected):
+        assert_close(ours, exact.detach(), scale=200 if ours is loss else 64)
 
 
 def test_defaults_are_those_of_torch(device):

@@ -1,9 +1,11 @@
 """The operators of torch.ops.apex: checks, allocation and autograd around the C ABI."""
 
 from apex._ops import (  # noqa: F401
+    add_norm,
     batch_norm,
     cross_entropy,
     focal_loss,
+    gated,
     group_norm,
     index_mul,
     lamb,
@@ -12,6 +14,7 @@ from apex._ops import (  # noqa: F401
     norm,
     optimizers,
     rope,
+    rope_qk,
     scaling,
     softmax,
     swiglu,

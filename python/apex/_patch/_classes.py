@@ -38,15 +38,32 @@ def _subclass(base: Any, kind: type[Rule]) -> Any:
         return (_blank, (base, kind), *parts[2:]) if type(self) is subclass else parts
 
     forward.__signature__ = inspect.signature(recognised)  # type: ignore[attr-defined]
+    # torch.compile limits the variants of each code object.
+    forward.__code__ = forward.__code__.replace()
     # Libraries choose weight decay, initialisation and wrapping by the names of classes.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     members = {"forward": forward, "__reduce_ex__": reduce, "_apex_rule": rule}
+    members["_apex_forwards"] = base, recognised, forward
     subclass = type(base)(base.__name__, (base,), {**names, **members})
     return subclass
 
 
 def rule_in_class(module: nn.Module) -> Rule | None:
     return getattr(type(module), "_apex_rule", None)
+
+
+def own_forward(module: Any) -> Any:
+    """Return the function in whose place a rule runs."""
+    return module._apex_forwards[1]
+
+
+def rule_in_force(module: Any) -> Rule | None:
+    """Return the rule that the class's forward will consult, if it is the first to see a call."""
+    if not hasattr(module, _MARK):
+        return None
+    base, recognised, forward = module._apex_forwards
+    is_first = type(module).forward is forward and base.forward is recognised
+    return rule_in_class(module) if is_first else None
 
 
 def install(module: nn.Module, rule: Rule) -> None:

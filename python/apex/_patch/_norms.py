@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from apex._compat import is_autocast_enabled
+from apex._ops._registry import is_differentiated
+from apex._ops.add_norm import add_norm
 from apex._ops.norm import norm
 from apex._patch._rule import (
     GEMMAS,
@@ -18,6 +21,7 @@ from apex._patch._rule import (
     in_transformers,
     is_plain_call,
 )
+from apex._patch._stand_ins import Stream
 
 
 def _fits(x: Any, shape: tuple[int, ...], *parameters: Tensor | None) -> bool:
@@ -94,27 +98,40 @@ class TorchRMSNorm(_Norm):
         return norm(x, shape, weight, None, eps, True, None, False)
 
 
-class LlamaNorm(_Norm):
-    classes = in_transformers(LLAMA_LIKE, "RMSNorm")
+class StreamNorm(_Norm):
+    """One of transformers' norms, which also takes the `Stream` of a patched decoder layer."""
+
+    @abstractmethod
+    def _settings(self, module: Any, dtype: torch.dtype) -> tuple[float, float, torch.dtype]:
+        """Return eps, the weight's offset, and the result's dtype for an input's."""
 
     def forward(self, module: Any, x: Any = None, *others: Any, **options: Any) -> Any:
-        weight = module.weight
+        weight, stream = module.weight, x if isinstance(x, Stream) else None
+        x, residual = stream.terms if stream else (x, None)
         if others or options or not _fits(x, weight.shape[-1:], weight):
             return NotImplemented
-        dtype = torch.promote_types(x.dtype, weight.dtype)
-        if dtype not in (x.dtype, weight.dtype):
+        summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        eps, offset, dtype = self._settings(module, summed)
+        if dtype not in (summed, weight.dtype):
             return NotImplemented
-        return norm(x, weight.shape, weight, None, module.variance_epsilon, True, dtype, False)
+        if residual is None and not offset and not (stream and is_differentiated(x)):
+            return norm(x, weight.shape, weight, None, eps, True, dtype, False)
+        y, total = add_norm(x, residual, weight, None, eps, True, offset, dtype)
+        if stream:
+            stream.terms = total, None
+        return y
 
 
-class GemmaNorm(_Norm):
-    """Its weight is an offset from 1."""
+class LlamaNorm(StreamNorm):
+    classes = in_transformers(LLAMA_LIKE, "RMSNorm")
 
+    def _settings(self, module: Any, dtype: torch.dtype) -> tuple[float, float, torch.dtype]:
+        return module.variance_epsilon, 0.0, torch.promote_types(dtype, module.weight.dtype)
+
+
+class GemmaNorm(StreamNorm):
     classes = in_transformers(GEMMAS, "RMSNorm")
     methods = "forward", "_norm"
 
-    def forward(self, module: Any, x: Any = None, *others: Any, **options: Any) -> Any:
-        weight = module.weight
-        if others or options or not _fits(x, weight.shape[-1:], weight):
-            return NotImplemented
-        return norm(x, weight.shape, 1 + weight.float(), None, module.eps, True, None, False)
+    def _settings(self, module: Any, dtype: torch.dtype) -> tuple[float, float, torch.dtype]:
+        return module.eps, 1.0, dtype

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from apex._compat import is_compiling
 from apex._dispatch import is_ordinary
@@ -21,6 +22,8 @@ class Rule(ABC):
 
     # For the report.
     replacement: str
+    # Whether the module has no children of its own, so that any must be an adapter's.
+    is_leaf = True
 
     @abstractmethod
     def claims(self, module: nn.Module, parent: nn.Module | None) -> bool:
@@ -52,15 +55,25 @@ def ancestor(module: nn.Module | None, names: frozenset[str]) -> Any:
     return next((cls for cls in type(module).__mro__[::-1] if full_name(cls) in names), None)
 
 
+def unwrapped(method: Any) -> Any:
+    """Look beneath the decorators with which transformers renames arguments."""
+    while written_in(method) == "transformers.utils.deprecation" and hasattr(method, "__wrapped__"):
+        method = method.__wrapped__
+    return method
+
+
+def written_in(function: Any) -> str | None:
+    """A wrapper can copy a function's name and module, but not its globals."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
 def foreign_method(module: nn.Module, home: type, *names: str) -> str | None:
     """Return an objection, unless the methods are those that were written in the class `home`."""
     for name in names:
         if name in vars(module):
             return f"its {name} has been replaced on the instance"
         method = getattr(type(module), name, None)
-        # A wrapper can copy a function's name and module, but not its globals.
-        source = getattr(method, "__globals__", {}).get("__name__")
-        if method is not vars(home).get(name) or source != home.__module__:
+        if method is not vars(home).get(name) or written_in(unwrapped(method)) != home.__module__:
             return f"its {name} is not that of {home.__name__}"
     return None
 
@@ -71,6 +84,19 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+    )
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether a call goes straight to the class's forward, so that nothing else sees it."""
+    return not (
+        has_hooks(module)
+        or "forward" in vars(module)
+        or module._compiled_call_impl
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
     )
 
 

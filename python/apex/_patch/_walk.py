@@ -7,12 +7,18 @@ from collections.abc import Iterator
 from torch import nn
 
 from apex._patch import _classes
+from apex._patch._attention import Attention
 from apex._patch._head import Head
+from apex._patch._layer import DecoderLayer
+from apex._patch._mlp import GatedMLP
 from apex._patch._norms import GemmaNorm, LlamaNorm, TorchLayerNorm, TorchRMSNorm
 from apex._patch._report import Report
 from apex._patch._rule import Rule, full_name, has_hooks
 
-RULES: list[Rule] = [TorchLayerNorm(), TorchRMSNorm(), LlamaNorm(), GemmaNorm(), Head()]
+RULES: list[Rule] = [
+    *(TorchLayerNorm(), TorchRMSNorm(), LlamaNorm(), GemmaNorm()),
+    *(DecoderLayer(), Attention(), GatedMLP(), Head()),
+]
 
 
 def _modules(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
@@ -29,7 +35,7 @@ def _modules(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module, nn
 def _objection(module: nn.Module, rule: Rule) -> str | None:
     if has_hooks(module):
         return "it has a hook"
-    if next(module.children(), None) is not None:
+    if rule.is_leaf and next(module.children(), None) is not None:
         return "an adapter or a parametrization has changed it"
     return rule.objection(module)
 
@@ -45,9 +51,9 @@ def _is_worth_a_line(name: str, module: nn.Module, parent: nn.Module | None) -> 
 def patch(model: nn.Module) -> Report:
     """Put fused operators into this model, in place, and return what was replaced and what left.
 
-    It serves torch's LayerNorm and RMSNorm, and the norms, head and loss of transformers' Llama,
-    Mistral, Qwen 2 and 3, Gemma 2 and 3 and Phi-3. The modules and their parameters stay the same
-    objects, and compute the same but for rounding. `unpatch` undoes it.
+    It serves torch's LayerNorm and RMSNorm, and the norms, residuals, RoPE, MLPs, head and loss of
+    transformers' Llama, Mistral, Qwen 2 and 3, Gemma 2 and 3 and Phi-3. The modules and their
+    parameters stay the same objects, and compute the same but for rounding. `unpatch` undoes it.
     """
     report = Report()
     for name, module, parent in _modules("patch", model):

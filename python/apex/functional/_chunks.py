@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apex import _abi
+from apex._compat import torch_is_before
 from apex._dispatch.linear_cross_entropy import NAME, Settings, checked, labels_of, poison
 from apex._ops._autocast import without_autocast
+from apex._ops._call import Call
 from apex._ops._registry import define
-from apex._ops._tensors import Operands, arithmetic_of, has_work
+from apex._ops._tensors import Operands, aligned, arithmetic_of, has_work, in_kernel
 from apex._ops.cross_entropy import cross_entropy_backward, cross_entropy_forward
 from apex._ops.weight_gradient import weight_gradient
 
@@ -33,6 +37,12 @@ def _losses_and_slopes(
 ) -> tuple[Tensor, Tensor | None]:
     """The slopes are the gradient of the logits, which are overwritten."""
     smoothing, cap, z_loss = settings.smoothing, settings.softcap, settings.z_loss
+    if in_kernel(logits):
+        call, logits = Call(logits.device), aligned(logits)
+        loss = logits.new_empty(labels.shape, dtype=torch.float32)
+        arrays = call.array(logits), *map(call.address, (labels, dloss, loss))
+        call.run("apex_head_loss", _abi.HeadLoss(*logits.shape, *arrays, smoothing, cap or 0, z_loss))
+        return loss, None if dloss is None else logits
     if cap is not None:
         logits.div_(cap).tanh_().mul_(cap)
     loss, lse = cross_entropy_forward(logits, labels, smoothing, -1)
@@ -54,6 +64,17 @@ def _losses_and_slopes(
     if cap is not None:
         slopes.addcmul_(slopes, logits.div_(cap).square_(), value=-1)
     return loss, slopes
+
+
+def _start_sum(total: Tensor, inputs: Tensor, slopes: Tensor) -> None:
+    """Write the first chunk's share of the weight's gradient over whatever `total` holds."""
+    is_plain = total.is_cuda and 1 not in total.shape and slopes.numel() <= 2**30
+    if is_plain and slopes.element_size() == 2 and not torch_is_before(2, 10):
+        # What it refuses varies with the release and the GPU.
+        with suppress(RuntimeError):
+            torch.mm(slopes.t(), inputs, out_dtype=total.dtype, out=total)
+            return
+    weight_gradient(inputs, slopes, total.zero_())
 
 
 def _check_range(target: Tensor, labels: Tensor, classes: int, ignored: int) -> None:
@@ -88,10 +109,12 @@ def linear_cross_entropy_pass(
     arithmetic, (classes, width) = arithmetic_of(dtype), weight.shape
     loss = x.new_empty(target.shape, dtype=arithmetic)
     dx = x.new_empty(x.shape, dtype=dtype) if wanted[0] else None
-    dweight = x.new_zeros(weight.shape, dtype=arithmetic) if wanted[1] else None
+    dweight = x.new_empty(weight.shape, dtype=arithmetic) if wanted[1] else None
     dbias = x.new_zeros((classes,), dtype=arithmetic) if wanted[2] else None
     results = [each for each in (loss, dx, dweight, dbias) if each is not None]
     if not has_work(target):
+        if dweight is not None:
+            dweight.zero_()
         return results
 
     labels, rows = labels_of(target, classes, settings.ignored), target.numel()
@@ -99,11 +122,12 @@ def linear_cross_entropy_pass(
         _check_range(target, labels, classes, settings.ignored)
     factors = None
     if dloss is not None and any(wanted):
-        factors = dloss.reshape(rows).to(arithmetic) * poison(labels, classes, arithmetic)
+        factors = poison(labels, classes, arithmetic).mul_(dloss.reshape(rows))
     x, weight = x.reshape(rows, width), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
-    # The kernels widen as they read, but each step around them would round.
-    wide = arithmetic if settings.softcap is not None or settings.z_loss else dtype
+    # Outside the kernel, each step of a cap or a z-loss would round.
+    has_steps = (settings.softcap is not None or settings.z_loss) and not in_kernel(x)
+    wide = arithmetic if has_steps else dtype
     size = settings.chunk_size or default_chunk_size(
         rows, classes * torch.finfo(wide).bits // 8, x.is_cpu
     )
@@ -123,8 +147,10 @@ def linear_cross_entropy_pass(
         slopes = slopes.to(dtype)
         if dx is not None:
             torch.mm(slopes, weight, out=dx.view(rows, width)[chunk])
-        if dweight is not None:
+        if dweight is not None and chunk.start:
             weight_gradient(inputs, slopes, dweight)
+        elif dweight is not None:
+            _start_sum(dweight, inputs, slopes)
 
     with without_autocast(x):
         for start in range(0, rows, size):

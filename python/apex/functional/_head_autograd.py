@@ -19,7 +19,7 @@ from apex._ops._registry import compose, is_differentiated, operator
 from apex._ops._tensors import arithmetic_of, is_batched
 from apex.functional._chunks import OPERANDS, SETTINGS, linear_cross_entropy_pass
 
-_pass = operator(linear_cross_entropy_pass.__name__)
+_pass, _scale = operator(linear_cross_entropy_pass.__name__), operator("scale")
 _NONE_WANTED = [False] * 3
 
 
@@ -36,11 +36,13 @@ def _headroom(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    gradient = gradient.to(factor.dtype)
-    if is_compiling() or type(factor) is not Tensor or is_batched(factor):
-        return (gradient * factor).to(dtype)
-    # A GPU rounds as it writes, and needs no second fp32 tensor of the weight's size.
-    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    is_special = is_compiling() or type(factor) is not Tensor or is_batched(factor)
+    if is_special or factor.dtype is torch.float64:
+        return (gradient.to(factor.dtype) * factor).to(dtype)
+    # This rounds as it writes, and needs no second fp32 tensor of the weight's size.
+    result = torch.empty_like(gradient, dtype=dtype)
+    _scale(factor.new_zeros(1, dtype=torch.int32), [gradient], [result], 1.0, factor)
+    return result
 
 
 def _by_formula(
