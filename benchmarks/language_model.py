@@ -95,8 +95,9 @@ def llama_step(contender: str) -> Step:
 
         apply_liger_kernel_to_llama(model=model)
 
-    params, options = list(model.parameters()), {"lr": 1e-4, "weight_decay": 0.1}
-    lean: dict[str, Any] = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+    params = list(model.parameters())
+    options: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.1}
+    lean = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
     optimizer = (
         FusedAdam(params, stochastic_rounding=True, **lean, **options)
         if contender == "ours"

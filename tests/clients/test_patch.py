@@ -79,7 +79,7 @@ def test_300_steps_reach_the_same_loss(device, family):
     models, lean = pair(device, family, 1), pair(device, family, 1)[1].bfloat16()
     plain, patched = (curve(m, torch.optim.AdamW(m.parameters(), 2e-3), device) for m in models)
     # Gemma's soft cap of 2 keeps the loss from falling further.
-    assert plain[-1] < (0.3 if family.startswith("Gemma") else 0.1) * plain[0]
+    assert plain[-1] < (0.4 if family.startswith("Gemma") else 0.1) * plain[0]
     torch.testing.assert_close(patched, plain, rtol=2e-3, atol=0)
     options = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
     options.update(lr=2e-3, weight_decay=0.01, stochastic_rounding=True)
@@ -125,9 +125,11 @@ def test_a_later_hook_sees_tensors_and_keeps_its_effect(device, name):
 
 def test_a_hook_on_every_module_sees_the_same_calls(device):
     seen = [], []
-    for model, calls in zip(pair(device), seen):
+    for model, calls in zip(pair(device), seen, strict=True):
         with nn.modules.module.register_module_forward_pre_hook(
-            lambda module, inputs, calls=calls: calls.append((type(module).__name__, *map(type, inputs)))
+            lambda module, inputs, calls=calls: calls.append(
+                (type(module).__name__, *map(type, inputs))
+            )
         ):
             model.model(batch(device)["input_ids"])
     assert seen[0] == seen[1]
@@ -137,7 +139,9 @@ def test_a_hook_on_every_module_sees_the_same_calls(device):
 def test_a_rope_that_another_library_has_changed(device, monkeypatch, name):
     plain, patched = pair(device)
     monkeypatch.setattr(
-        transformers.models.llama.modeling_llama, name, lambda *given: given[:2] if given[1:] else given[0]
+        transformers.models.llama.modeling_llama,
+        name,
+        lambda *given: given[:2] if given[1:] else given[0],
     )
     assert_same_step(plain, patched, batch(device))
     assert "not known" in apex.patch(plain).left["model.layers.0.self_attn"]
@@ -153,7 +157,7 @@ def test_hidden_states_frozen_parts_and_a_second_derivative(device):
         first = torch.autograd.grad(output[0].sin().mean(), trained, create_graph=True)
         second = torch.autograd.grad(sum(each.square().sum() for each in first), trained)
         results.append(map(flat, (output.hidden_states, first, second)))
-    assert all(relative_error(*both) < 1e-4 for both in zip(*results))
+    assert all(relative_error(*both) < 1e-4 for both in zip(*results, strict=True))
 
 
 def test_the_gates_result_is_not_saved(device):

@@ -92,7 +92,9 @@ def test_each_optimizer(device, make):
 
 
 @pytest.mark.parametrize(
-    "options", [LEAN, {**BF16_MOMENTS, "store_param_remainders": True}], ids=["rounding", "remainders"]
+    "options",
+    [LEAN, {**BF16_MOMENTS, "store_param_remainders": True}],
+    ids=["rounding", "remainders"],
 )
 def test_the_lean_adam_on_a_bf16_model(device, options):
     loss = trained_loss(device, partial(ADAM, **options), dtype=torch.bfloat16)

@@ -16,8 +16,8 @@ from . import reference
 from .amp_support import backward, fresh_amp  # noqa: F401
 from .old_torch import require_torch
 from .optimizing import (
-    LEAN,
     BF16_MOMENTS,
+    LEAN,
     give_gradients,
     new_params,
     saved_and_loaded,
@@ -330,7 +330,9 @@ def test_a_compiled_step_is_the_same(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "bytes_each"), [("capturable", 4), ("lean", 4), ("remainders", 6)])
+@pytest.mark.parametrize(
+    ("name", "bytes_each"), [("capturable", 4), ("lean", 4), ("remainders", 6)]
+)
 def test_a_step_neither_waits_nor_takes_more_memory_than_its_state(name, bytes_each):
     optimizer = FusedAdam([unit("cuda", count := 2**22, BF16)], **KINDS[name])
     torch.cuda.reset_peak_memory_stats()

@@ -106,7 +106,9 @@ def test_a_gate_far_from_zero_saves_only_its_inputs(device, name):
 def rotated(q, k, cos, sin):
     def turn(x):
         a, b, kept = x[..., : width // 2], x[..., width // 2 : width], x[..., width:]
-        turned = torch.cat([a, b], -1) * cos.unsqueeze(-3) + torch.cat([-b, a], -1) * sin.unsqueeze(-3)
+        turned = torch.cat([a, b], -1) * cos.unsqueeze(-3) + torch.cat([-b, a], -1) * sin.unsqueeze(
+            -3
+        )
         return torch.cat([turned, kept], -1)
 
     width = cos.shape[-1]
@@ -184,7 +186,9 @@ def test_add_and_norm(device, shape, dtype, widened, rms, count, offset, layout)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", NARROW, ids=short)
-@pytest.mark.parametrize("shape", [(9001, 64), (1201, 2048), (301, 3001), (301, 8192), (9, 8200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(9001, 64), (1201, 2048), (301, 3001), (301, 8192), (9, 8200)], ids=str
+)
 def test_add_and_norm_where_a_block_takes_many_rows(dtype, shape):
     for rms in (False, True):
         check_norm("cuda", shape, [dtype] * 3, rms, offset=int(rms))
@@ -221,7 +225,10 @@ def test_second_derivatives_and_batches_of_gradients(device):
 
 
 def test_one_compiled_graph(device):
-    tensors, compiled = block_operands(device), torch.compile(block, backend="aot_eager", fullgraph=True)
+    tensors, compiled = (
+        block_operands(device),
+        torch.compile(block, backend="aot_eager", fullgraph=True),
+    )
     results = [function(*tensors) for function in (compiled, block)]
     assert_all_near(*[[y, *torch.autograd.grad(y.sin().sum(), tensors[:4])] for y in results])
 

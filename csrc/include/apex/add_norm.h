@@ -12,7 +12,8 @@ typedef struct {
   float offset;  /* is added to the weight, if there is one */
 } ApexAddNorm;
 
-/* Writes sum = x + residual, y and the statistics. Without a residual, sum is x and is only read. */
+/* Writes sum = x + residual, y and the statistics. Without a residual, sum is x and is only read.
+ */
 APEX_API int32_t apex_add_norm_forward(ApexQueue queue, const ApexAddNorm* add_norm, ApexArray x,
                                        ApexArray residual, ApexArray y);
 

@@ -16,8 +16,8 @@ APEX_DEVICE float flushed_exp(float value) {
 #endif
 }
 
-// A row's whole vectors, and the few elements at its ends. The vectors are counted from the start of
-// a cache line, so that a wave's accesses cover whole lines wherever the row begins.
+// A row's whole vectors, and the few elements at its ends. The vectors are counted from the start
+// of a cache line, so that a wave's accesses cover whole lines wherever the row begins.
 template <class Run>
 struct RowOfLogits {
   static constexpr int kCount = Run::kCount, kLine = 128 / kVectorBytes, kAtOnce = 4;

@@ -30,7 +30,9 @@ def _checked(gate: Tensor, up: Tensor | None, activation: int) -> tuple[Operands
         raise operands.error(f"activation is {activation}. Use 0, 1 or 2.")
     if up is None:
         if gate.dim() == 0 or gate.shape[-1] % 2:
-            raise operands.error(f"gate has shape {list(gate.shape)}, which has no halves. Pass up.")
+            raise operands.error(
+                f"gate has shape {list(gate.shape)}, which has no halves. Pass up."
+            )
         return operands, (*gate.shape[:-1], gate.shape[-1] // 2)
     operands.floating("up", up, gate.shape)
     if up.dtype is not gate.dtype:
@@ -50,7 +52,9 @@ def formula(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
     return (_activated(a.to(arithmetic_of(a.dtype)), activation) * b).to(a.dtype)
 
 
-def _gradients_in_torch(dy: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+def _gradients_in_torch(
+    dy: Tensor, gate: Tensor, up: Tensor | None, activation: int
+) -> list[Tensor]:
     a, b, dy = (each.to(arithmetic_of(gate.dtype)) for each in (*_halves(gate, up), dy))
     if activation == _abi.SILU:
         opening = a.sigmoid()

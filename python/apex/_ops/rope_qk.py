@@ -39,7 +39,9 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     wide, half = x.to(arithmetic_of(x.dtype)), cos.shape[-1] // 2
     a, b, kept = wide.split([half, half, x.shape[-1] - 2 * half], -1)
-    (cos_a, cos_b), (sin_a, sin_b) = (t.unsqueeze(1).to(wide.dtype).chunk(2, -1) for t in (cos, sin))
+    (cos_a, cos_b), (sin_a, sin_b) = (
+        t.unsqueeze(1).to(wide.dtype).chunk(2, -1) for t in (cos, sin)
+    )
     if transposed:
         sin_a, sin_b = -sin_b, -sin_a
     return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b, kept], -1).to(x.dtype)
@@ -94,7 +96,9 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
         ctx.save_for_backward(cos, sin)
         results = _pass(q, k, cos, sin, False)
-        ctx.mark_non_differentiable(*[y for y, needs in zip(results, ctx.needs_input_grad) if not needs])
+        ctx.mark_non_differentiable(
+            *[y for y, needs in zip(results, ctx.needs_input_grad) if not needs]
+        )
         return results
 
     @staticmethod

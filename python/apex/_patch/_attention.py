@@ -44,7 +44,7 @@ def _is_known(theirs: Any, rotate_half: Any, source: str) -> bool:
     if written_in(rotate_half) != source or not (is_wrapped or written_in(theirs) == source):
         return False
     values = torch.arange(72, dtype=torch.float32, device="cpu").sin()
-    q, k, cos, sin = *values[:48].view(2, 1, 2, 3, 4), *values[48:].view(2, 1, 3, 4)
+    (q, k), (cos, sin) = values[:48].view(2, 1, 2, 3, 4), values[48:].view(2, 1, 3, 4)
     try:
         # Older releases take positions, which some of them use.
         has_positions = "position_ids" in inspect.signature(theirs).parameters
@@ -90,7 +90,8 @@ def _rebound(function: Any, rope: Any) -> Any:
     else:
         inner = function.__wrapped__
         cells = tuple(
-            CellType(_rebound(inner, rope)) if cell.cell_contents is inner else cell for cell in cells
+            CellType(_rebound(inner, rope)) if cell.cell_contents is inner else cell
+            for cell in cells
         )
     copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -46,7 +46,9 @@ class DecoderLayer(Rule):
         home = ancestor(module, _CLASSES)
         if reason := foreign_method(module, home, "forward"):
             return reason
-        used = [name for name in unwrapped(home.forward).__code__.co_names if name in module._modules]
+        used = [
+            name for name in unwrapped(home.forward).__code__.co_names if name in module._modules
+        ]
         return None if " ".join(used) in _ORDERS else f"this release's {home.__name__} is not known"
 
     def forward(self, module: Any, x: Any = None, *others: Any, **options: Any) -> Any:

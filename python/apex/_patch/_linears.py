@@ -54,7 +54,10 @@ class _SharedInput(torch.autograd.Function):
         gradients: list[Tensor | None] = []
         with without_autocast(first):
             for dy, of_weight, of_bias in zip(matrices, needs[1::2], needs[2::2]):
-                gradients += dy.t() @ _rows(x) if of_weight else None, dy.sum(0) if of_bias else None
+                gradients += (
+                    dy.t() @ _rows(x) if of_weight else None,
+                    dy.sum(0) if of_bias else None,
+                )
             dx = first @ weights[0]
             for dy, weight in zip(others, weights[1:]):
                 dx.addmm_(dy, weight)

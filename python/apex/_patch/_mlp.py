@@ -93,7 +93,9 @@ class GatedMLP(Rule):
         else:
             linears = module.gate_proj, module.up_proj
             gate, up = project(x, linears) or (each(x) for each in linears)
-        if is_plain_call(gate, up) and (up is None or (up.dtype, up.shape) == (gate.dtype, gate.shape)):
+        if is_plain_call(gate, up) and (
+            up is None or (up.dtype, up.shape) == (gate.dtype, gate.shape)
+        ):
             return project_gated(gate, up, activation, module.down_proj)
         gate, up = gate.chunk(2, -1) if up is None else (gate, up)
         return module.down_proj(activate(gate) * up)

@@ -15,6 +15,8 @@ from apex._fast import DTYPES
 
 LLAMA_LIKE = "Llama", "Mistral", "Qwen2", "Qwen3", "Phi3"
 GEMMAS = "Gemma2", "Gemma3"
+# They rename arguments, checkpoint, and choose among kernels for one formula.
+_DECORATORS = "transformers.utils.deprecation", "transformers.modeling_layers", "kernels."
 
 
 class Rule(ABC):
@@ -56,15 +58,15 @@ def ancestor(module: nn.Module | None, names: frozenset[str]) -> Any:
 
 
 def unwrapped(method: Any) -> Any:
-    """Look beneath the decorators with which transformers renames arguments."""
-    while written_in(method) == "transformers.utils.deprecation" and hasattr(method, "__wrapped__"):
+    """Look beneath the decorators of transformers that leave a forward's arithmetic alone."""
+    while written_in(method).startswith(_DECORATORS) and hasattr(method, "__wrapped__"):
         method = method.__wrapped__
     return method
 
 
-def written_in(function: Any) -> str | None:
+def written_in(function: Any) -> str:
     """A wrapper can copy a function's name and module, but not its globals."""
-    return getattr(function, "__globals__", {}).get("__name__")
+    return getattr(function, "__globals__", {}).get("__name__") or ""
 
 
 def foreign_method(module: nn.Module, home: type, *names: str) -> str | None:

@@ -14,7 +14,9 @@ from apex._ops._tensors import described
 def _check_tensors(op: str, **tensors: Any) -> None:
     lead = next(iter(tensors))
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) and (tensor is not None or name not in ("weight", "bias")):
+        if not isinstance(tensor, Tensor) and (
+            tensor is not None or name not in ("weight", "bias")
+        ):
             raise TypeError(f"{op}: {name} is {described(tensor)}, but a tensor is needed.")
         if is_wrapped(tensor) and not is_wrapped(tensors[lead]):
             raise RuntimeError(
@@ -88,4 +90,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     if not is_special(q):
         return transformer_block.rope(q, k, cos, sin)
     turn = transformer_block.rope_of_one.call
-    return turn(q, cos, sin), turn(k, cos, sin)
+    turned = turn(q, cos, sin)
+    if is_wrapped(turned) and not is_wrapped(k):
+        k = type(turned).from_local(k, turned.device_mesh, run_check=False)
+    return turned, turn(k, cos, sin)

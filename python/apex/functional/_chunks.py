@@ -41,7 +41,9 @@ def _losses_and_slopes(
         call, logits = Call(logits.device), aligned(logits)
         loss = logits.new_empty(labels.shape, dtype=torch.float32)
         arrays = call.array(logits), *map(call.address, (labels, dloss, loss))
-        call.run("apex_head_loss", _abi.HeadLoss(*logits.shape, *arrays, smoothing, cap or 0, z_loss))
+        call.run(
+            "apex_head_loss", _abi.HeadLoss(*logits.shape, *arrays, smoothing, cap or 0, z_loss)
+        )
         return loss, None if dloss is None else logits
     if cap is not None:
         logits.div_(cap).tanh_().mul_(cap)

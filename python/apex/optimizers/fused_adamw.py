@@ -45,7 +45,12 @@ class FusedAdamW(FusedAdam):
             )
         self._maximize = maximize
         super().__init__(
-            params, lr, betas=betas, eps=eps, weight_decay=weight_decay, capturable=capturable,
+            params,
+            lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            capturable=capturable,
             exp_avg_dtype=exp_avg_dtype,
             exp_avg_sq_dtype=exp_avg_sq_dtype,
             store_param_remainders=store_param_remainders,
