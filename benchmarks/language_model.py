@@ -1,7 +1,6 @@
 """A language model's head and loss, and a whole training step of transformers' Llama 3.2 1B."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -22,6 +21,8 @@ STEP = f"Llama 3.2 1B training step, {BATCH}x{LENGTH} tokens"
 # Liger changes transformers for the whole process, so it comes after those that use that.
 CONTENDERS = "ours", "torch", "compiled", "liger", "cut-cross-entropy"
 _PACKAGES = {"liger": "liger_kernel", "cut-cross-entropy": "cut_cross_entropy"}
+
+SECONDS = 3.0
 
 Step = Callable[[], Tensor]
 Figures = dict[str, float]
@@ -82,7 +83,7 @@ def _llama() -> Any:
 
 def llama_step(contender: str) -> Step:
     """All of it is bf16, the moments too."""
-    model, tokens = _llama(), torch.randint(CLASSES, (BATCH, LENGTH), device="cuda")
+    model = _llama()
     if contender == "ours":
         apex.patch(model)
     elif contender == "compiled":
@@ -106,6 +107,8 @@ def llama_step(contender: str) -> Step:
     clip = clip_grad_norm_ if contender == "ours" else torch.nn.utils.clip_grad_norm_
 
     def step() -> Tensor:
+        # A batch that was learnt by heart would have gradients of zero, which multiply faster.
+        tokens = torch.randint(CLASSES, (BATCH, LENGTH), device="cuda")
         optimizer.zero_grad()
         loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
@@ -120,15 +123,14 @@ def figures_of(step: Step) -> Figures:
     """Return the microseconds of a step, the peak memory and the third step's loss."""
     third_loss = [step().item() for _ in range(3)][-1]
     torch.cuda.reset_peak_memory_stats()
-    samples, calls = [], 3
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        torch.cuda.synchronize()
-        samples.append((time.perf_counter() - start) / calls * 1e6)
-    peak = torch.cuda.max_memory_allocated()
-    return {"time": statistics.median(samples), "peak_bytes": peak, "loss": third_loss}
+    # A GPU at its power limit changes its clock by several percent from one second to the next.
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() < start + SECONDS:
+        step()
+        calls += 1
+    torch.cuda.synchronize()
+    each = (time.perf_counter() - start) / calls * 1e6
+    return {"time": each, "peak_bytes": torch.cuda.max_memory_allocated(), "loss": third_loss}
 
 
 def measure(name: str, contenders: list[str]) -> Iterator[tuple[str, Figures | str]]:

@@ -97,6 +97,17 @@ def test_vocabularies(classes, dtype, options):
         assert_close(ours, exact.detach(), scale=200 if ours is loss else 64)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "classes"), [(9000, 67), (700, 30011), (450, 120001)])
+def test_a_block_that_takes_many_rows(rows, classes):
+    x, weight, target, _ = operands("cuda", rows=(rows,), classes=classes)
+    target[torch.rand(rows) < 0.3] = -100
+    loss = linear_cross_entropy(x, weight, target, reduction="none", chunk_size=rows)
+    logits = x.double() @ weight.double().T
+    expected = functional.cross_entropy(logits, target, reduction="none")
+    assert_all_near(*(with_gradients(each, [x]) for each in (loss, expected)), 1e-4)
+
+
 def test_defaults_are_those_of_torch(device):
     x, weight, target, _ = operands(device, rows=(300,))
     expected = functional.cross_entropy(x @ weight.T, target)

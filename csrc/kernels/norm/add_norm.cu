@@ -87,6 +87,12 @@ __global__ void __launch_bounds__(kMostLanes)
   });
 }
 
+// Starts a row on its way into L2, which hides its latency and costs no register.
+APEX_DEVICE void prefetch_row(ApexArray array, int64_t offset, int cols) {
+  const int size = size_of(array.dtype), at = threadIdx.x * 64;
+  if (array.data && at < cols * size) prefetch(static_cast<char*>(array.data) + offset * size + at);
+}
+
 // Each block walks up the rows, and leaves its shares of dweight and dbias as norm/shares.cuh says.
 template <class Access>
 __global__ void __launch_bounds__(kMostLanes)
@@ -108,6 +114,10 @@ __global__ void __launch_bounds__(kMostLanes)
     held_dsum.fetch(gradients.dsum, offset, gradients.dsum.data ? cols : 0);
     const float mean = cols && !norm.rms ? static_cast<const float*>(norm.mean)[row] : 0;
     const float invvar = cols ? static_cast<const float*>(norm.invvar)[row] : 0;
+    if (const int64_t next = offset - gridDim.x * blockDim.y * norm.cols; next >= 0) {
+      prefetch_row(gradients.dy, next, cols), prefetch_row(args.sum, next, cols);
+      prefetch_row(gradients.dsum, next, cols);
+    }
     held_dy.settle(gradients.dy.dtype), held_sum.settle(args.sum.dtype);
 
     // Calls visit(p, dy, n, g) with the values of each pack.

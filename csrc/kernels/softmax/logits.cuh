@@ -94,7 +94,7 @@ struct RowSums {
     for (float value : values) total += value;
   }
 
-  // Gives each thread the sums of its whole row. All of the block call it, once.
+  // Gives each thread the sums of its whole row. All of the block call it.
   APEX_DEVICE void gather() {
     raise_to(row_maximum(largest));
     float sums[] = {exponentials, total};
