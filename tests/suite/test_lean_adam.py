@@ -37,6 +37,7 @@ KINDS = {
     "first moment": {"exp_avg_dtype": BF16},
     "second moment": {"exp_avg_sq_dtype": BF16},
     "remainders": {**LEAN, **REMAINDERS},
+    "remainders alone": {"stochastic_rounding": True, **REMAINDERS},
     "masters": {**LEAN, **MASTERS},
 }
 each_kind = pytest.mark.parametrize("options", KINDS.values(), ids=list(KINDS))
@@ -154,7 +155,6 @@ def test_exact_values_stay_and_a_nan_spreads(device, dtype, name):
 def test_remainders_are_those_of_fp32_weights(device):
     narrow = new_params(device, BF16)
     wide = [nn.Parameter(param.detach().float()) for param in narrow]
-    # Both take the same kernel.
     ours, theirs = (FusedAdam(params, **REMAINDERS) for params in (narrow, wide))
     for step in range(4):
         give_gradients(narrow, step)
@@ -219,6 +219,7 @@ def test_a_run_resumes_bit_for_bit(device, options, way):
     for each in (optimizer, new):
         train(each, range(3, 6))
     assert_equal(optimizer, new)
+    assert new.param_groups[0]["exp_avg_dtype"] is options.get("exp_avg_dtype", FP32)
 
 
 def test_a_checkpoint_with_masters_becomes_lean(device):
@@ -260,7 +261,7 @@ def test_a_group_obeys_its_own_settings_and_their_changes(device):
     ("options", "words"),
     [
         ({"exp_avg_sq_dtype": FP16}, "vanish.*torch.bfloat16"),
-        ({"exp_avg_dtype": "bfloat16"}, "exp_avg_dtype is 'bfloat16'"),
+        ({"exp_avg_dtype": "int8"}, "exp_avg_dtype is 'int8'"),
         ({**LEAN, "rounding_seed": -1}, "rounding_seed"),
         (REMAINDERS, "Leave out master_weights"),
     ],
