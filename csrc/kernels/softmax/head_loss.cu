@@ -10,8 +10,8 @@ namespace apex {
 namespace {
 
 constexpr int kLeastLanes = 128, kMostLanes = 1024;
-// The vectors of the next row that are brought into the cache, past those that are kept.
-constexpr int kPrefetched = 4096;
+// So many vectors of the next row keep the memory busy while a block sums this one.
+constexpr int kPrefetched = 6144;
 
 template <int kCount>
 APEX_DEVICE void apply_cap(float cap, float (&values)[kCount]) {
@@ -60,12 +60,18 @@ struct KeptRow : RowOfLogits<Run> {
 #pragma unroll
     for (int i = 0; i < Base::kAtOnce; ++i) {
       const int vector = (batch * Base::kAtOnce + i) * blockDim.x + threadIdx.x;
-      if (vector < Base::begin || vector >= Base::end) continue;
-      if (vector < kept) {
+      if (Base::begin <= vector && vector < min(Base::end, kept)) {
         start_copy(dynamic_shared<uint4>() + vector, address(vector));
-      } else if (vector < kept + kPrefetched && vector % 4 == 0) {
-        prefetch(address(vector));
       }
+    }
+  }
+
+  // Brings the vectors that are requested first into the cache.
+  APEX_DEVICE void announce() const {
+    const int last = min(Base::end, kept + kPrefetched / 2);
+    for (int vector = max(Base::begin, last - kPrefetched) + 4 * threadIdx.x; vector < last;
+         vector += 4 * blockDim.x) {
+      prefetch(address(vector));
     }
   }
 
@@ -110,6 +116,7 @@ __global__ void __launch_bounds__(kMostLanes)
     float hit[] = {label < args.cols ? Run::one_at(args.logits, own.offset + label) : NAN};
     const float dloss = args.dloss ? args.dloss[row] : 0;
     finish_copies();
+    if (next_label >= 0) KeptRow<Run>(args, row + gridDim.x, kept).announce();
 
     RowSums sums{args.smoothing};
     const auto add = [&](int, auto& values) { apply_cap(args.softcap, values), sums.add(values); };

@@ -17,6 +17,7 @@ from apex._dispatch import is_ordinary
 from apex._ops._autocast import without_autocast
 from apex._patch._recipe import Product, Recipe
 from apex.functional import linear_cross_entropy
+from apex.functional._chunks import default_chunk_size
 
 # These reach a tensor's memory without an operator.
 _READERS = {
@@ -24,6 +25,13 @@ _READERS = {
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
 }
 _WATCHERS = {"register_hook", "retain_grad", "detach_", "requires_grad_"}
+
+
+def _chunk_size(rows: int, weight: Tensor) -> int | None:
+    """Beside a whole model's activations, larger chunks cost little of a GPU's memory."""
+    if weight.is_cpu:
+        return None
+    return 2 * default_chunk_size(rows, len(weight) * weight.element_size(), False)
 
 
 def _fused_loss(
@@ -56,6 +64,7 @@ def _fused_loss(
             reduction=reduction,
             label_smoothing=label_smoothing,
             softcap=head[1],
+            chunk_size=_chunk_size(len(target), product.weight),
         )
     return loss if is_autocast_enabled(target.device.type) else loss.to(input.dtype)
 
