@@ -1,20 +1,10 @@
 // What the cross entropy's kernels share: how they walk a row of logits, and what they sum.
 #pragma once
 
+#include "platform/quick_math.cuh"
 #include "softmax/exponentials.cuh"
 
 namespace apex {
-
-// A result below 2^-126 may be 0, which spares CUDA three of __expf's five instructions.
-APEX_DEVICE float flushed_exp(float value) {
-#ifdef __CUDA_ARCH__
-  value *= 1.44269504f;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-#else
-  return __expf(value);
-#endif
-}
 
 // A row's whole vectors, and the few elements at its ends. The vectors are counted from the start
 // of a cache line, so that a wave's accesses cover whole lines wherever the row begins.
@@ -88,7 +78,7 @@ struct RowSums {
     for (float value : values) next = fmaxf(next, value);
     raise_to(next);
 #pragma unroll
-    for (float value : values) exponentials += flushed_exp(value - largest);
+    for (float value : values) exponentials += QuickMath<float>::exp(value - largest);
     if (smoothing == 0) return;
 #pragma unroll
     for (float value : values) total += value;
@@ -113,7 +103,7 @@ struct RowSums {
 
  private:
   APEX_DEVICE void raise_to(float next) {
-    exponentials *= flushed_exp(largest - next);
+    exponentials *= QuickMath<float>::exp(largest - next);
     largest = next;
   }
 };
@@ -132,7 +122,7 @@ class Slopes {
   template <int kCount>
   APEX_DEVICE void operator()(int64_t column, float (&values)[kCount]) const {
 #pragma unroll
-    for (float& value : values) value = factor_ * flushed_exp(value - lse_) - spread_;
+    for (float& value : values) value = factor_ * QuickMath<float>::exp(value - lse_) - spread_;
     if (uint64_t(label_ - column) >= uint64_t(kCount)) return;
 #pragma unroll
     for (int j = 0; j < kCount; ++j) values[j] -= j == int(label_ - column) ? at_label_ : 0;

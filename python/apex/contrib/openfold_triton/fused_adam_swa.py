@@ -126,7 +126,7 @@ class FusedAdamSWA(FusedOptimizer):
     def _step_all(self, factor: float | Tensor) -> None:
         (group,), (averaged,) = self.param_groups, self.swa_param_groups
         params, copies = group["params"], self.compute_param_groups[0]["params"]
-        batches = self._batches([[copy.grad for copy in copies], params, copies])
+        batches = self._batches(group, [[copy.grad for copy in copies], params, copies])
         self._step([(group, batches)], Step(self), partial(self._scaled_update, factor))
         if averaged[_AVERAGED]:
             torch._foreach_lerp_(averaged["params"], params, 1 - group["swa_decay_rate"])
