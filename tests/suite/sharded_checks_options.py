@@ -1,6 +1,7 @@
 """Scaled states, integers on the wire, CUDA graphs, clipping first, and unusual parameters."""
 
 import os
+
 import pytest
 import torch
 import torch.distributed as dist

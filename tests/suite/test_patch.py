@@ -30,7 +30,7 @@ def network(device):
 
 
 def is_fused(y):
-    return type(y.grad_fn).__name__ == "FusedNormBackward"
+    return type(y.grad_fn).__name__ in ("FusedNormBackward", "FusedNormOnFastPathBackward")
 
 
 def test_norms_compute_the_same(device):

@@ -226,7 +226,7 @@ class FusedNorm(torch.autograd.Function):
         return _gradients(ctx, dy, *ctx.saved_tensors)
 
 
-class DirectNorm(FusedNorm):
+class FusedNormOnFastPath(FusedNorm):
     """The same for the fast path's results, whose statistics are one tensor."""
 
 
@@ -244,8 +244,8 @@ def _backward_directly(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 # A small norm waits for the host, where each frame of Python shows. The fast path leaves out those
 # that PyTorch puts before the two methods, which serve only torch.func and `vjp`.
-_apply_directly = super(torch.autograd.Function, DirectNorm).apply  # type: ignore[misc]
-DirectNorm._backward_cls.apply = _backward_directly
+_apply_directly = super(torch.autograd.Function, FusedNormOnFastPath).apply  # type: ignore[misc]
+FusedNormOnFastPath._backward_cls.apply = _backward_directly
 
 
 def directly(
