@@ -112,6 +112,7 @@ def swiglu(x, bias):
 
 
 def rope_qk(q, k, angles):
+    angles = angles[:, None, None]
     by_position = (turned(x.permute(2, 0, 1, 3), angles).permute(1, 2, 0, 3) for x in (q, k))
     return mixed(*by_position)
 
@@ -250,8 +251,8 @@ CASES = {
     ),
     "gated": Case(fused.swiglu, lambda a, b: a * a.sigmoid() * b, [X, X]),
     "rope_qk": Case(
-        lambda q, k, t: mixed(*fused.rope(q, k, t[:5, 0, 0].cos(), t[:5, 0, 0].sin())),
-        *(rope_qk, [(3, 2, 5, 6), (3, 1, 5, 6)], (ANGLES,), (0, 1, 2)),
+        lambda q, k, t: mixed(*fused.rope(q, k, t.cos(), t.sin())),
+        *(rope_qk, [(3, 2, 5, 6), (3, 1, 5, 6)], (ANGLES[:5, 0, 0],), (0, 1, 2)),
     ),
     "cross_entropy": Case(
         lambda x, labels: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1),

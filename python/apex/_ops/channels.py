@@ -28,7 +28,7 @@ def _ordered(tensor: Tensor, last: bool, dtype: torch.dtype | None = None) -> Te
 
 
 def _uses_kernel(x: Tensor) -> bool:
-    return in_kernel(x) and not is_compiling()
+    return not is_compiling() and in_kernel(x)
 
 
 def arranged(tensor: Tensor, like: Tensor) -> Tensor:

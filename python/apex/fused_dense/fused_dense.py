@@ -80,14 +80,13 @@ class FusedDenseGeluDenseFunc(RoutedFunction):
         weight2: Tensor,
         bias2: Tensor | None,
     ) -> Tensor:
-        arguments = input, weight1, bias1, weight2, bias2
-        ctx.wanted = wanted_of(ctx, *arguments)
-        input, weights, b1, b2 = autocast(input, [weight1, weight2], listed(bias1), listed(bias2))
-        gelu_in = _passes.dense(input, weights[0], b1)
+        ctx.wanted = wanted_of(ctx, input, weight1, bias1, weight2, bias2)
+        x, weights, b1, b2 = autocast(input, [weight1, weight2], listed(bias1), listed(bias2))
+        gelu_in = _passes.dense(x, weights[0], b1)
         gelu_out = _passes.gelu(gelu_in)
-        ctx.save_for_backward(input, gelu_in, gelu_out, *weights)
+        ctx.save_for_backward(x, gelu_in, gelu_out, *weights)
         y = _passes.dense(gelu_out, weights[1], b2)
-        return exportable(y, fused_dense_gelu_dense_function, *arguments)
+        return exportable(y, fused_dense_gelu_dense_function, input, weight1, bias1, weight2, bias2)
 
     @staticmethod
     @once_differentiable
