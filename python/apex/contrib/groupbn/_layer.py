@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from apex._compat import is_compiling
+from apex._compat import is_compiling, outside_old_graphs
 from apex._ops import channels
 from apex._ops._tensors import Operands
 from apex.parallel import _batch_norm, create_syncbn_process_group
@@ -104,6 +104,7 @@ class GroupedBatchNorm(_BatchNorm):
             if tensor is not None:
                 operands.present("the layer", tensor)
 
+    @outside_old_graphs
     def _normalize(self, x: Tensor, z: Tensor | None, relu: bool, size: int) -> Tensor:
         """The channel is axis 1."""
         x, wide = channels.arranged(x, x), _batch_norm.wide_dtype(x)
