@@ -27,7 +27,7 @@ def measure(case: Case, with_compiled: bool, rounds: int) -> dict[str, Any]:
         clock, times = "wall", timing.wall_times(contenders, case.wall_calls, rounds)
     else:
         clock, times = "gpu", {name: timing.gpu_time(call) for name, call in contenders.items()}
-        times["floor"] = case.least_bytes / bandwidth()
+        times.update(floor=case.least_bytes / bandwidth(), bytes=case.least_bytes)
     return {"case": case.name, "clock": clock, **times, "apex_on_h100": case.apex_on_h100}
 
 

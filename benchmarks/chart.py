@@ -5,11 +5,17 @@ from typing import Any
 
 # The JSON field, the label, the colour and the marker.
 SERIES = (
-    ("apex_on_h100", "NVIDIA's Apex (separate run)", "#8c8c8c", "x"),
+    ("apex_on_h100", "NVIDIA's Apex (separate run, H100)", "#8c8c8c", "x"),
     ("torch", "torch", "#e69f00", "s"),
     ("compiled", "torch.compile", "#009e73", "^"),
     ("ours", "ours", "#0060c0", "o"),
 )
+# Bytes a microsecond, on the card that ran Apex.
+H100_BANDWIDTH = 3.04e6
+
+
+def over_floor(row: dict[str, Any], key: str) -> float:
+    return row[key] / (row["bytes"] / H100_BANDWIDTH if key == "apex_on_h100" else row["floor"])
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -23,7 +29,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1)
     for key, label, colour, marker in SERIES:
-        if points := [(r[key] / r["floor"], i) for i, r in enumerate(rows) if r.get(key)]:
+        if points := [(over_floor(r, key), i) for i, r in enumerate(rows) if r.get(key)]:
             ratios, places = zip(*points, strict=True)
             axes.scatter(ratios, places, color=colour, marker=marker, label=label, zorder=3)
     axes.set_xscale("log")

@@ -30,6 +30,8 @@ WITHOUT_PRODUCTS = (
     "test_convolutions or test_halo_ranks or "
     "test_parallel_ranks or test_sharded_ranks) or (bias_gradient and float32)"
 )
+# Memory pools need PyTorch's cache. The same checks run on gloo, with stand-ins for the pools.
+WITHOUT_POOLS = "not (test_sharded_ranks and nccl)"
 HOW_TO_GET_WHEELS = "Download the wheels as docs/developing/testing.md says, into an empty folder."
 
 Command = list[str | Path]
@@ -192,7 +194,7 @@ def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
     # cannot be captured then.
     environment = {**threads, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "APEX_SANITIZER": step}
     chosen = ["-m", "gpu and not huge and not graph"]
-    chosen += [] if step == "memcheck" else ["-k", WITHOUT_PRODUCTS]
+    chosen += ["-k", WITHOUT_POOLS if step == "memcheck" else WITHOUT_PRODUCTS]
     return sanitizer + pytest_command("apex/tests", *chosen), environment
 
 
