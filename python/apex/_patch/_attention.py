@@ -22,6 +22,7 @@ from apex._patch._rule import (
     full_name,
     in_transformers,
     is_plain_call,
+    is_unwatched,
     unwrapped,
     written_in,
 )
@@ -40,7 +41,7 @@ def _home(module: nn.Module) -> Any:
 def _is_known(theirs: Any, rotate_half: Any, source: str) -> bool:
     """Try it on a sample, since a later release may give it another formula."""
     # With the `kernels` package installed, transformers wraps the function in a module.
-    is_wrapped = isinstance(theirs, nn.Module) and "forward" not in vars(theirs)
+    is_wrapped = isinstance(theirs, nn.Module)
     if written_in(rotate_half) != source or not (is_wrapped or written_in(theirs) == source):
         return False
     values = torch.arange(72, dtype=torch.float32, device="cpu").sin()
@@ -58,6 +59,8 @@ def _known_rope(forward: Any) -> Any:
     """Return the RoPE that the function would call now, if that is what ours stands for."""
     names = forward.__globals__
     theirs = names.get(_ROPE)
+    if isinstance(theirs, nn.Module) and not is_unwatched(theirs):
+        return None
     return theirs if _is_known(theirs, names.get("rotate_half"), names["__name__"]) else None
 
 
