@@ -121,6 +121,13 @@ def test_extreme_scores(device, keys):
     assert_close(plain.forward(x, 1.0), reference(x, None, 1.0))
 
 
+@pytest.mark.parametrize("keys", [8, 9, 229, 70001])
+def test_the_largest_score_does_not_exceed_itself(device, keys):
+    """The scale's product rounds by thousands here, which a fused subtraction would not see."""
+    x = random((1, 1, 8, keys), device=device) * 1e12
+    assert_close(plain.forward(x, 0.7), reference(x, None, 0.7))
+
+
 @pytest.mark.parametrize("keys", [8, 9, 229, 20000])
 def test_a_hidden_key_gets_nothing_however_low_the_others_score(device, keys):
     x, mask = random((1, 1, 3, keys), device=device) - 20000, hide(1, 1, 3, keys, on=device)

@@ -11,6 +11,7 @@ namespace apex {
 // made.
 struct Mailbox {
   APEX_DEVICE void open() {}
+  APEX_DEVICE void close() {}
   APEX_DEVICE void expect(int) {}
   template <class A>
   APEX_DEVICE void send(A value, A* address, int rank) {
@@ -34,6 +35,12 @@ class ClusterGather {
     if (blocks() == 1) return;
     if (threadIdx.x < 2) inbox(threadIdx.x).mailbox.open();
     cluster_meeting();
+  }
+
+  APEX_DEVICE ~ClusterGather() {
+    if (blocks() == 1) return;
+    __syncthreads();
+    if (threadIdx.x < 2) inbox(threadIdx.x).mailbox.close();
   }
 
   // Trades this block's values for those of sender(), unless the cluster has no such block.
@@ -96,12 +103,6 @@ class ClusterSum {
   ClusterGather<A, kCount, kClusters> gather_;
 };
 
-// Whether this GPU runs the kernel in clusters, and one of those can give a row its lanes.
-template <class Kernel>
-bool fits_cluster(const Gpu& gpu, Kernel kernel, int64_t lanes, int lanes_a_block) {
-  return lanes <= kLargestCluster * lanes_a_block && gpu.runs_in_clusters(kernel);
-}
-
 // A multiprocessor holds three of these, at 64 registers a thread.
 constexpr int kSmallBlock = 320;
 
@@ -109,13 +110,16 @@ inline dim3 cluster_block(const Gpu& gpu, int lanes, int cluster) {
   return dim3(round_lanes(gpu, ceil_div(lanes, cluster)));
 }
 
-// The size of cluster with which the device holds the most rows at once. Small blocks hide each
-// other's barriers, so they have at most `lanes_a_block` if the largest cluster allows.
+// The size of cluster with which the device holds the most rows at once, in blocks of at most
+// `most_lanes`. Small blocks hide each other's barriers, so they have at most `lanes_a_block` if a
+// cluster allows. It is 0 if none will do: a slice of a GPU may hold no large one.
 template <class Kernel>
-int cluster_for(const Gpu& gpu, Kernel kernel, int lanes, int lanes_a_block,
+int cluster_for(const Gpu& gpu, Kernel kernel, int64_t lanes, int most_lanes, int lanes_a_block,
                 int shared_a_lane = 0) {
-  int best = kLargestCluster, most_rows = 0;
-  for (int cluster = kLargestCluster; cluster > 1 && cluster * lanes_a_block >= lanes; --cluster) {
+  if (lanes > kLargestCluster * most_lanes || !gpu.runs_in_clusters(kernel)) return 0;
+  int best = 0, most_rows = 0;
+  for (int cluster = kLargestCluster; cluster > 1; --cluster) {
+    if (cluster * (best ? lanes_a_block : most_lanes) < lanes) break;
     const dim3 block = cluster_block(gpu, lanes, cluster);
     const int rows = gpu.resident_blocks(kernel, block, cluster, shared_a_lane * block.x) / cluster;
     if (rows > most_rows) best = cluster, most_rows = rows;

@@ -21,6 +21,18 @@ thread_local std::string last_error;
 // declares at most the second beside it.
 constexpr int kPlainShared = 48 * 1024, kDeclaredShared = 4 * 1024;
 
+// A library with code for older GPUs alone keeps to the least that such a GPU has, so that a newer
+// one takes the paths that they take.
+constexpr int shared_of_newest_code() {
+#ifdef __CUDA_ARCH_LIST__
+  constexpr int kNewest = std::max({__CUDA_ARCH_LIST__});
+  if (kNewest < 700) return kPlainShared;
+  if (kNewest < 800) return 64 * 1024;
+  if (kNewest < 900) return 99 * 1024;
+#endif
+  return INT32_MAX;
+}
+
 }  // namespace
 
 Gpu::Gpu(ApexQueue queue) : queue_(queue) { check(APEX_RUNTIME(SetDevice)(queue.device)); }
@@ -30,7 +42,8 @@ int Gpu::multiprocessors() const { return attribute(kMultiprocessors); }
 int Gpu::wave() const { return attribute(kWaveWidth); }
 
 int Gpu::most_shared_bytes() const {
-  return std::max(attribute(kMostShared), kPlainShared) - kDeclaredShared;
+  return std::clamp(attribute(kMostShared), kPlainShared, shared_of_newest_code()) -
+         kDeclaredShared;
 }
 
 int Gpu::resident_blocks(const void* kernel, const Grid& grid, dim3 block) const {
@@ -40,8 +53,7 @@ int Gpu::resident_blocks(const void* kernel, const Grid& grid, dim3 block) const
   int& blocks = answers[{queue_.device, kernel, threads, grid.cluster, grid.shared_bytes}];
   if (blocks) return blocks;
   allow_shared(kernel, grid);
-  if (grid.cluster > 1)
-    return blocks = std::max(resident_in_clusters(kernel, grid, block), grid.cluster);
+  if (grid.cluster > 1) return blocks = resident_in_clusters(kernel, grid, block);
   int each = 0;
   check(APEX_RUNTIME(OccupancyMaxActiveBlocksPerMultiprocessor)(&each, kernel, threads,
                                                                 grid.shared_bytes));

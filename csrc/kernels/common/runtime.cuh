@@ -37,7 +37,8 @@ class Gpu {
   // The most that a Grid may ask for.
   int most_shared_bytes() const;
 
-  // How many blocks of this size the whole device runs at once.
+  // How many blocks of this size the whole device runs at once: none, if it has no room for such a
+  // cluster.
   template <class... Parameters>
   int resident_blocks(void (*kernel)(Parameters...), dim3 block, int cluster = 1,
                       int shared_bytes = 0) const {

@@ -263,7 +263,8 @@ struct Holding {
     }
     // Large clusters that take turns on the GPU wait for longer than it takes to read twice.
     fits = bytes() <= std::min(int(kLargestTile), gpu.most_shared_bytes()) &&
-           (plan.slabs <= 2 || plan.tiles <= gpu.multiprocessors());
+           (plan.slabs <= 2 || plan.tiles <= gpu.multiprocessors()) &&
+           (plan.slabs == 1 || gpu.resident_blocks(kernel, block, plan.slabs, bytes()) > 0);
   }
 
   int64_t bytes() const { return HeldTile<Access, kArrays>::bytes(plan, block); }

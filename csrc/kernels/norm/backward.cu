@@ -206,8 +206,10 @@ void launch_tiles(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients&
   const auto kernel = norm_backward<Access, kPacks>;
   const int64_t lanes =
       std::max<int64_t>(ceil_div(norm.cols, Access::kWidth * kPacks), Access::kLeastLanes);
-  const bool fits = lanes <= kMostThreads || fits_cluster(gpu, kernel, lanes, kMostThreads);
-  const int cluster = fits && lanes > kMostThreads ? cluster_for(gpu, kernel, lanes, kThreads) : 1;
+  const int sharers =
+      lanes <= kMostThreads ? 1 : cluster_for(gpu, kernel, lanes, kMostThreads, kThreads);
+  const bool fits = sharers > 0;
+  const int cluster = std::max(sharers, 1);
   const dim3 block = cluster > 1 ? cluster_block(gpu, lanes, cluster)
                                  : row_block(gpu, fits ? lanes : kThreads, kThreads);
   if constexpr (Access::kVectors && Access::kWidth == 8) {

@@ -122,7 +122,9 @@ void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray
   const auto kernel = norm_forward<Access, kMostPacks<Access>, true>;
   const int64_t lanes = std::max<int64_t>(ceil_div(packs, kMostPacks<Access>), Access::kLeastLanes);
   if (lanes <= kMostLanes) return launch(kernel, lanes);
-  if (fits_cluster(gpu, kernel, lanes, kMostLanes)) return launch(kernel, lanes, kLargestCluster);
+  // This kernel takes clusters of a power of two, so only the largest is asked for.
+  if (cluster_for(gpu, kernel, lanes, kMostLanes, 0) == kLargestCluster)
+    return launch(kernel, lanes, kLargestCluster);
   launch(norm_forward<Access, 2, false>, kMostLanes);
 }
 

@@ -97,8 +97,8 @@ bool try_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray y)
   const auto kernel = norm_forward<Access>;
   const int64_t lanes = ceil_div(norm.cols, Access::kWidth * kPacksOf<Access>);
   if (lanes <= (Access::kVectors ? 2 : 1) * kMostLanes) return false;
-  if (!fits_cluster(gpu, kernel, lanes, kMostLanes)) return false;
-  const int cluster = cluster_for(gpu, kernel, lanes, kSmallBlock, 2 * kBytesALane);
+  const int cluster = cluster_for(gpu, kernel, lanes, kMostLanes, kSmallBlock, 2 * kBytesALane);
+  if (!cluster) return false;
   const dim3 block = cluster_block(gpu, lanes, cluster);
   const int shared = 2 * kBytesALane * block.x;
   const int64_t walkers =

@@ -64,6 +64,10 @@ class Mailbox {
                  : "memory");
   }
 
+  APEX_DEVICE void close() {
+    asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(offset_of(this)) : "memory");
+  }
+
   APEX_DEVICE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(offset_of(this)),
                  "r"(bytes)
@@ -87,7 +91,8 @@ class Mailbox {
   APEX_DEVICE void wait(int round) {
     for (int done = 0; !done;) {
       asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+          "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], %2; "
+          "selp.b32 %0, 1, 0, p; }"
           : "=r"(done)
           : "r"(offset_of(this)), "r"(round & 1)
           : "memory");

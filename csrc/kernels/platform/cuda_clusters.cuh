@@ -31,7 +31,10 @@ bool Gpu::runs_in_clusters(const void* kernel) const {
 int Gpu::resident_in_clusters(const void* kernel, const Grid& grid, dim3 block) const {
   const ClusterLaunch launch(grid, block, queue_.stream);
   int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch));
+  const Status status = cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch);
+  // A device refuses a size that it can never hold.
+  if (status == cudaErrorInvalidClusterSize) return 0;
+  check(status);
   return clusters * grid.cluster;
 }
 

@@ -17,6 +17,7 @@
 //   Mailbox                  if APEX_WITH_MAILBOXES: lies in shared memory, and is opened before a
 //                            meeting. In each round one thread says how many bytes to expect, any
 //                            block sends values to an address in this one, and all threads wait.
+//                            It is closed once the last thread has waited.
 //
 // A wave has 32 or 64 lanes: kernels read warpSize, and the host asks the device.
 #pragma once

@@ -9,6 +9,19 @@
 
 namespace apex {
 
+// A score must round alike where it is compared and where the largest is taken from it, or the
+// largest could exceed itself and overflow. So no compiler may fuse this product with what follows.
+APEX_DEVICE float score_of(float value, float scale) {
+#ifdef __HIPCC__
+  // HIP's __fmul_rn is a plain product.
+  uint32_t bits = __float_as_uint(value * scale);
+  forget_derived(bits);
+  return __uint_as_float(bits);
+#else
+  return __fmul_rn(value, scale);
+#endif
+}
+
 // Over the threads of a row, once in a kernel. LaneSum takes no negative terms, so the floats go
 // through it as unsigned numbers of the same order.
 APEX_DEVICE float row_maximum(float value) {
@@ -25,6 +38,7 @@ APEX_DEVICE float wave_maximum(float value, int lanes) {
 }
 
 // Keeps the sum of exp(value - largest) while the largest value is not yet known.
+template <class Math>
 struct RunningExponentials {
   // Finite, so that a value of -inf adds 0 and not NaN.
   float largest = -FLT_MAX, sum = 0;
@@ -36,11 +50,11 @@ struct RunningExponentials {
     for (float value : values) next = fmaxf(next, value);
     raise_to(next);
 #pragma unroll
-    for (float value : values) sum += __expf(value - largest);
+    for (float value : values) sum += Math::exp(value - largest);
   }
 
   APEX_DEVICE void raise_to(float next) {
-    sum *= __expf(largest - next);
+    sum *= Math::exp(largest - next);
     largest = next;
   }
 };

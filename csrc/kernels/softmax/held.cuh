@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kForwardLanes)
   float loose = -INFINITY;
   bool shows = false;
   if (row.covers_loose) {
-    loose = Run::one_at(x, row.offset + row.loose) * args.scale;
+    loose = score_of(Run::one_at(x, row.offset + row.loose), args.scale);
     shows = !row.mask || !row.mask[row.loose];
     if (!shows) loose = -INFINITY;
   }
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kForwardLanes)
     if (left <= 0) continue;
     runs[p].unpack(scores[p]);
 #pragma unroll
-    for (float& score : scores[p]) score *= args.scale;
+    for (float& score : scores[p]) score = score_of(score, args.scale);
     shows |= !row.mask;
     if (row.mask || left < kCount) {
 #pragma unroll

@@ -68,17 +68,12 @@ struct RowOfLogits {
 // A row's largest value, its sum of exp(value - largest), and for label smoothing its plain sum.
 struct RowSums {
   const float smoothing;
-  // Finite, so that a value of -inf adds 0 and not NaN.
-  float largest = -FLT_MAX, exponentials = 0, total = 0;
+  RunningExponentials<QuickMath<float>> exponentials = {};
+  float total = 0;
 
   template <int kCount>
   APEX_DEVICE void add(const float (&values)[kCount]) {
-    float next = largest;
-#pragma unroll
-    for (float value : values) next = fmaxf(next, value);
-    raise_to(next);
-#pragma unroll
-    for (float value : values) exponentials += QuickMath<float>::exp(value - largest);
+    exponentials.add(values);
     if (smoothing == 0) return;
 #pragma unroll
     for (float value : values) total += value;
@@ -86,25 +81,20 @@ struct RowSums {
 
   // Gives each thread the sums of its whole row. All of the block call it.
   APEX_DEVICE void gather() {
-    raise_to(row_maximum(largest));
-    float sums[] = {exponentials, total};
+    exponentials.raise_to(row_maximum(exponentials.largest));
+    float sums[] = {exponentials.sum, total};
     LaneSum<float, 2>()(sums);
-    exponentials = sums[0], total = sums[1];
+    exponentials.sum = sums[0], total = sums[1];
   }
 
-  APEX_DEVICE float lse() const { return largest + logf(exponentials); }
+  APEX_DEVICE float lse() const { return exponentials.largest + logf(exponentials.sum); }
 
   // `hit` is the value at the label.
   APEX_DEVICE float loss(float hit, int64_t cols) const {
-    const float logarithm = logf(exponentials), plain = largest - hit + logarithm;
+    const float largest = exponentials.largest, logarithm = logf(exponentials.sum);
+    const float plain = largest - hit + logarithm;
     return smoothing == 0 ? plain
                           : plain + smoothing * (largest - total / cols + logarithm - plain);
-  }
-
- private:
-  APEX_DEVICE void raise_to(float next) {
-    exponentials *= QuickMath<float>::exp(largest - next);
-    largest = next;
   }
 };
 

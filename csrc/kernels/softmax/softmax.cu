@@ -8,6 +8,11 @@
 namespace apex {
 namespace {
 
+// Unlike QuickMath's, its results reach below 2^-126.
+struct SubnormalMath {
+  APEX_DEVICE static float exp(float x) { return __expf(x); }
+};
+
 APEX_DEVICE void clear_past_diagonal(const SoftmaxRow& row, ApexArray array) {
 #pragma unroll 1
   for (int64_t column = row.covered + threadIdx.x; column < row.cols; column += blockDim.x) {
@@ -19,7 +24,7 @@ template <class Run>
 __global__ void __launch_bounds__(kMostWalkers)
     softmax_forward_walked(const ApexSoftmax args, const ApexArray x, const ApexArray y) {
   const SoftmaxRow row(args);
-  RunningExponentials exponentials;
+  RunningExponentials<SubnormalMath> exponentials;
   bool shows = false;
   float factor = 0;
   // One loop for both passes halves the code.
@@ -33,7 +38,7 @@ __global__ void __launch_bounds__(kMostWalkers)
           for (int j = 0; j < run.kCount; ++j) {
             const bool hidden = row.mask && row.mask[column + j];
             shows |= !hidden;
-            scores[j] = hidden ? -INFINITY : scores[j] * args.scale;
+            scores[j] = hidden ? -INFINITY : score_of(scores[j], args.scale);
           }
           if (!writes) return exponentials.add(scores);
 #pragma unroll
@@ -86,8 +91,8 @@ void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel whole, Kerne
   const int64_t least = args.cols % run ? 2 * run - 2 : std::min<int64_t>(ceil_div(runs, 2), 8);
   const int64_t lanes = std::max(ceil_div(runs, kHeld), least);
   // Alone on its multiprocessor, a larger block would leave the bus idle while it computes.
-  if (lanes > 512 && fits_cluster(gpu, held, lanes, most_lanes)) {
-    const int cluster = cluster_for(gpu, held, lanes, kSmallBlock);
+  if (const int cluster =
+          lanes > 512 ? cluster_for(gpu, held, lanes, most_lanes, kSmallBlock) : 0) {
     return gpu.launch(held, {blocks_for(args.rows * cluster, 1), cluster},
                       cluster_block(gpu, lanes, cluster), args, arrays...);
   }

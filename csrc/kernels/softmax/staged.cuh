@@ -18,8 +18,7 @@ __global__ void __launch_bounds__(kThreads)
   finish_copies();
   __syncthreads();
 
-  // Every pass must round a score alike, so none may fuse the product with what follows.
-  const auto score = [&](int element) { return __fmul_rn(copy[element], args.scale); };
+  const auto score = [&](int element) { return score_of(copy[element], args.scale); };
   // Threads past the last row still take part in the sums.
   const int own = copy.own_row(cols), length = own < rows ? cols : 0;
   const auto each_score = [&](auto visit) {
