@@ -33,14 +33,15 @@ class ClusterGather {
 
   APEX_DEVICE ClusterGather() {
     if (blocks() == 1) return;
-    if (threadIdx.x < 2) inbox(threadIdx.x).mailbox.open();
+    // The compiler tells synccheck how many there are by counting the instructions that open one.
+    if (threadIdx.x == 0) inbox(0).mailbox.open(), inbox(1).mailbox.open();
     cluster_meeting();
   }
 
   APEX_DEVICE ~ClusterGather() {
     if (blocks() == 1) return;
     __syncthreads();
-    if (threadIdx.x < 2) inbox(threadIdx.x).mailbox.close();
+    if (threadIdx.x == 0) inbox(0).mailbox.close(), inbox(1).mailbox.close();
   }
 
   // Trades this block's values for those of sender(), unless the cluster has no such block.
