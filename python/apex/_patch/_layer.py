@@ -11,9 +11,7 @@ from apex._patch._norms import StreamNorm
 from apex._patch._rule import (
     GEMMAS,
     LLAMA_LIKE,
-    Rule,
-    ancestor,
-    foreign_method,
+    ClassRule,
     in_transformers,
     is_plain_call,
     is_unwatched,
@@ -21,7 +19,6 @@ from apex._patch._rule import (
 )
 from apex._patch._stand_ins import Stream, as_tensor
 
-_CLASSES = in_transformers((*LLAMA_LIKE, *GEMMAS), "DecoderLayer")
 # The children that a known forward uses, in its order.
 _ORDERS = {
     "input_layernorm self_attn post_attention_layernorm mlp",
@@ -35,17 +32,11 @@ def _takes_a_stream(norm: nn.Module) -> bool:
     return isinstance(rule_in_force(norm), StreamNorm) and is_unwatched(norm)
 
 
-class DecoderLayer(Rule):
+class DecoderLayer(ClassRule):
     replacement = "residuals added in the norms"
-    is_leaf = False
+    classes = in_transformers((*LLAMA_LIKE, *GEMMAS), "DecoderLayer")
 
-    def claims(self, module: nn.Module, parent: nn.Module | None) -> bool:
-        return ancestor(module, _CLASSES) is not None
-
-    def objection(self, module: nn.Module) -> str | None:
-        home = ancestor(module, _CLASSES)
-        if reason := foreign_method(module, home, "forward"):
-            return reason
+    def doubt(self, module: nn.Module, home: Any) -> str | None:
         used = [
             name for name in unwrapped(home.forward).__code__.co_names if name in module._modules
         ]

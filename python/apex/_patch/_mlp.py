@@ -13,8 +13,7 @@ from apex._patch._linears import project, project_gated
 from apex._patch._rule import (
     GEMMAS,
     LLAMA_LIKE,
-    Rule,
-    ancestor,
+    ClassRule,
     foreign_method,
     full_name,
     in_transformers,
@@ -22,7 +21,6 @@ from apex._patch._rule import (
     is_unwatched,
 )
 
-_CLASSES = in_transformers((*LLAMA_LIKE, *GEMMAS), "MLP")
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": _abi.SILU,
     "transformers.activations.SiLUActivation": _abi.SILU,
@@ -65,17 +63,11 @@ def _agrees(home: Any) -> bool:
         return False
 
 
-class GatedMLP(Rule):
+class GatedMLP(ClassRule):
     replacement = "fused gate"
-    is_leaf = False
+    classes = in_transformers((*LLAMA_LIKE, *GEMMAS), "MLP")
 
-    def claims(self, module: nn.Module, parent: nn.Module | None) -> bool:
-        return ancestor(module, _CLASSES) is not None
-
-    def objection(self, module: nn.Module) -> str | None:
-        home = ancestor(module, _CLASSES)
-        if reason := foreign_method(module, home, "forward"):
-            return reason
+    def doubt(self, module: nn.Module, home: Any) -> str | None:
         if _activation_of(module)[1] is None:
             return "its activation is not a plain SiLU or GELU"
         if _is_sliced(module):

@@ -40,6 +40,24 @@ class Rule(ABC):
         """Return the module's result, or NotImplemented to leave this call to its own code."""
 
 
+class ClassRule(Rule):
+    """A rule for some classes with children, whose forward it runs or stands for."""
+
+    classes: frozenset[str]
+    is_leaf = False
+
+    def claims(self, module: nn.Module, parent: nn.Module | None) -> bool:
+        return ancestor(module, self.classes) is not None
+
+    def objection(self, module: nn.Module) -> str | None:
+        home = ancestor(module, self.classes)
+        return foreign_method(module, home, "forward") or self.doubt(module, home)
+
+    @abstractmethod
+    def doubt(self, module: nn.Module, home: Any) -> str | None:
+        """As `objection`, for a module whose forward is that of its class `home`."""
+
+
 def full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
