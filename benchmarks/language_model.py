@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 import apex
-from apex.contrib.clip_grad import clip_grad_norm_
 from apex.functional import linear_cross_entropy
 from apex.optimizers import FusedAdam
 
@@ -100,11 +99,10 @@ def llama_step(contender: str) -> Step:
     options: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.1}
     lean = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
     optimizer = (
-        FusedAdam(params, stochastic_rounding=True, **lean, **options)
+        FusedAdam(params, stochastic_rounding=True, clip_grad_norm=1.0, **lean, **options)
         if contender == "ours"
         else torch.optim.AdamW(params, fused=True, **options)
     )
-    clip = clip_grad_norm_ if contender == "ours" else torch.nn.utils.clip_grad_norm_
 
     def step() -> Tensor:
         # A batch that was learnt by heart would have gradients of zero, which multiply faster.
@@ -112,7 +110,8 @@ def llama_step(contender: str) -> Step:
         optimizer.zero_grad()
         loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
-        clip(params, 1.0)
+        if contender != "ours":
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
         return loss.detach()
 

@@ -74,6 +74,17 @@ def check_rows_round_as_the_whole_and_other_shards_unlike_each_other(device, ran
     assert 0.35 < (left == right).double().mean() < 0.65
 
 
+def check_adam_clips_by_the_norm_of_whole_gradients(device, rank, size):
+    chosen = cases(device, size)[:7]
+    plain, sharded = map(as_parameters, draw(chosen, device))
+    give(chosen, device, plain, sharded)
+    norm, adam = joint_norm(p.grad for p in plain), optimizers.FusedAdam(sharded, clip_grad_norm=1)
+    adam.step()
+    torch.testing.assert_close(whole(adam.grad_norm), norm, rtol=1e-6, atol=0)
+    moments = [adam.state[param]["exp_avg"] for param in sharded]
+    assert_same(moments, [0.1 * param.grad.double() / norm.item() for param in plain])
+
+
 def check_adam_and_lamb_follow_their_formulas(device, rank, size):
     chosen = cases(device, size)
     for make in (optimizers.FusedAdam, optimizers.FusedLAMB):

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._multi_tensor.spanning import joint
 from apex._ops import operator
 from apex._ops.lamb import BOTH_PASSES, FIRST_PASS, SECOND_PASS
-from apex.optimizers._base import FusedOptimizer, new_flag
+from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._batches import Batch, Group
+from apex.optimizers._clipping import gradient_norm
 from apex.optimizers._scalars import scalar
 from apex.optimizers._settings import switch
-from apex.optimizers._step import Step, WholeNorms, total_norm
+from apex.optimizers._step import Step
 
-_l2norm, _lamb_step = operator("l2norm"), operator("lamb_step")
+_lamb_step = operator("lamb_step")
 
 
 def lamb_step(
@@ -61,14 +61,7 @@ class Lamb(FusedOptimizer):
 
     def _survey(self, step: Step, batches: list[Batch]) -> None:
         follow_default_limit(self)
-        if batches and batches[0].spreads is not None:
-            flag = new_flag(batches[0].device)
-            norm = joint(WholeNorms(batches, flag=flag).all[0])
-            # A plain gradient may have overflowed on another rank alone.
-            step.norm = norm.masked_fill(flag.bool() & norm.isfinite(), torch.inf)
-        elif batches:
-            norms = [_l2norm(new_flag(b.device), b.lists[0], False)[0] for b in batches]
-            step.norm = total_norm(norms, batches[0].device)
+        step.norm = gradient_norm(batches)
 
     def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
         assert step.norm is not None

@@ -1,5 +1,6 @@
 """Adam with less memory: bf16 moments, remainders in place of masters, and stochastic rounding.
 
+The same kernel clips the gradients as it reads them.
 A group has the settings of `LEAN` only if someone gave them, and only then comes this way.
 csrc/include/apex/rules/lean_adam.h describes the rounding.
 """
@@ -18,9 +19,10 @@ from apex._ops import operator
 from apex.optimizers._base import outside_graphs
 from apex.optimizers._batches import Batch, Group, State, Work, divide
 from apex.optimizers._checkpoints import MASTER, REMAINDER, copy_for
+from apex.optimizers._clipping import clipping_factor, gradient_norm
 from apex.optimizers._mixed_precision import MixedPrecisionOptimizer
 from apex.optimizers._scalars import WARM_UP, refuse_capture
-from apex.optimizers._settings import LEAN
+from apex.optimizers._settings import LEAN, is_flattened
 from apex.optimizers._step import Step
 
 _lean_adam = operator("lean_adam")
@@ -43,6 +45,7 @@ def is_lean(group: Group) -> bool:
         or "exp_avg_dtype" in group
         or "exp_avg_sq_dtype" in group
         or "store_param_remainders" in group
+        or "clip_grad_norm" in group
     )
 
 
@@ -55,6 +58,8 @@ class LeanAdam(MixedPrecisionOptimizer):
     """The part of FusedAdam that serves such groups. An fp64 parameter takes the usual step."""
 
     _state_keys = ("exp_avg", "exp_avg_sq")
+    # With `clip_grad_norm`, the norm that the last step found before it clipped.
+    grad_norm: Tensor | None = None
 
     def _check(self, group: Group) -> None:
         for key in _DTYPE_KEYS:
@@ -101,6 +106,26 @@ class LeanAdam(MixedPrecisionOptimizer):
         ]
         super()._step(work, step, update)
 
+    def _survey(self, step: Step, batches: list[Batch]) -> None:
+        if not any(_setting(group, "clip_grad_norm") for group in self.param_groups):
+            return
+        if any(is_flattened(batch.params[0]) for batch in batches):
+            raise ValueError(
+                "clip_grad_norm needs the norm of all gradients, but FullyShardedDataParallel has "
+                "cut them into shards. Leave it out, and call that model's clip_grad_norm_."
+            )
+        self.grad_norm = norm = gradient_norm(batches)
+        if norm is not None:
+            step.norm = norm.float() * step.inv_scale(norm.device)
+            self.grad_norm = step.norm[0]
+
+    def _clipped(self, step: Step, group: Group, batch: Batch) -> Batch:
+        """For fp64, whose kernel cannot clip."""
+        if not (limit := _setting(group, "clip_grad_norm")):
+            return batch
+        factor = clipping_factor(step, limit, batch.device)[0]
+        return Batch([[grad * factor for grad in batch.lists[0]], *batch.lists[1:]], batch.states)
+
     def _fitted(self, group: Group, batches: list[Batch]) -> list[Batch]:
         """Return batches of one dtype each, whose state is as the group now asks.
 
@@ -146,12 +171,16 @@ class LeanAdam(MixedPrecisionOptimizer):
 
     def _update_lean(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
         device, (beta1, beta2) = batch.device, group["betas"]
-        on_device: tuple[Any, ...] = (count, None, None, None)
+        counting: tuple[Any, ...] = (count, None, None)
+        scale = None
         if isinstance(count, Tensor):
-            on_device = 1, count, step.skip(device), step.inv_scale(device)
+            counting, scale = (1, count, step.skip(device)), step.inv_scale(device)
+        if limit := _setting(group, "clip_grad_norm"):
+            factor = clipping_factor(step, limit, device)
+            scale = factor if scale is None else factor * scale
         _lean_adam(
             *(*batch.lists[:4], batch.lists[4] if len(batch.lists) > 4 else []),
-            *(*on_host_or_device(group["lr"], device), *on_device),
+            *(*on_host_or_device(group["lr"], device), *counting, scale),
             *(float(beta1), float(beta2), float(group["eps"]), bool(group["adam_w_mode"])),
             *(bool(group["bias_correction"]), float(group["weight_decay"])),
             *(bool(_setting(group, "stochastic_rounding")), _setting(group, "rounding_seed")),

@@ -12,16 +12,17 @@ from torch import Tensor
 from apex.optimizers._batches import Group
 from apex.optimizers._scalars import refuse_capture, scalar
 
-_NEVER_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "trust_coefficient")
+_NEVER_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "trust_coefficient", "clip_grad_norm")
 # Settings of torch.optim that no fused optimizer has.
 FOREIGN = ("amsgrad", "lr_decay")
-# FusedAdam's settings that save memory, and what a group that lacks one has.
+# FusedAdam's settings that save memory or a pass over it, and what a group that lacks one has.
 LEAN = {
     "exp_avg_dtype": torch.float32,
     "exp_avg_sq_dtype": torch.float32,
     "store_param_remainders": False,
     "stochastic_rounding": False,
     "rounding_seed": 0,
+    "clip_grad_norm": None,
 }
 
 
@@ -96,11 +97,14 @@ def moment_settings(group: Group, step: Any) -> tuple[Any, ...]:
     return *group["betas"], group["eps"], step, *switches
 
 
+def is_flattened(param: Tensor) -> bool:
+    """Whether it is a shard of FullyShardedDataParallel's."""
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
 def check_whole_tensors(name: str, params: Iterable[Tensor]) -> None:
     """For an optimizer that scales each layer's step by that layer's norms."""
-    if any(
-        hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param") for param in params
-    ):
+    if any(map(is_flattened, params)):
         raise ValueError(
             f"{name} needs the norm of each layer, but FullyShardedDataParallel has merged the "
             "layers and cut them into shards. Use FusedAdam, or shard with DistributedFusedLAMB."

@@ -41,6 +41,9 @@ class FusedAdam(LeanAdam):
     Such a moment is rounded stochastically, and with `stochastic_rounding` so is a 16-bit
     parameter. `store_param_remainders` instead keeps the 16 bits that a bf16 parameter lacks of
     fp32. All replicas of a parameter need the same `rounding_seed`.
+
+    `clip_grad_norm` steps as if the gradients of all groups had been clipped to that joint norm,
+    without writing them. The attribute `grad_norm` then has the norm that they had.
     """
 
     _attributes = (*LeanAdam._attributes, "capturable", "master_weights")
@@ -69,6 +72,7 @@ class FusedAdam(LeanAdam):
         store_param_remainders: bool = False,
         stochastic_rounding: bool = False,
         rounding_seed: int = 0,
+        clip_grad_norm: float | None = None,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedAdam")
         if master_weights and not capturable:
@@ -85,7 +89,7 @@ class FusedAdam(LeanAdam):
             "adam_w_mode": adam_w_mode,
             **lean_defaults(
                 *(exp_avg_dtype, exp_avg_sq_dtype),
-                *(store_param_remainders, stochastic_rounding, rounding_seed),
+                *(store_param_remainders, stochastic_rounding, rounding_seed, clip_grad_norm),
             ),
         }
         super().__init__(params, defaults, set_grad_none)
@@ -112,9 +116,11 @@ class FusedAdam(LeanAdam):
         return loss
 
     def _update(self, step: Step, group: Group, batch: Batch, count: Any) -> None:
-        if is_lean(group) and batch.params[0].dtype is not torch.float64:
-            self._update_lean(step, group, batch, count)
-            return
+        if is_lean(group):
+            if batch.params[0].dtype is not torch.float64:
+                self._update_lean(step, group, batch, count)
+                return
+            batch = self._clipped(step, group, batch)
         if isinstance(count, Tensor):
             device = batch.device
             adam_step(group, batch.lists, count, step.skip(device), step.inv_scale(device))

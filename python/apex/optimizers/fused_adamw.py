@@ -36,6 +36,7 @@ class FusedAdamW(FusedAdam):
         store_param_remainders: bool = False,
         stochastic_rounding: bool = False,
         rounding_seed: int = 0,
+        clip_grad_norm: float | None = None,
     ) -> None:
         refuse_amsgrad(amsgrad, "FusedAdamW")
         if differentiable:
@@ -56,4 +57,5 @@ class FusedAdamW(FusedAdam):
             store_param_remainders=store_param_remainders,
             stochastic_rounding=stochastic_rounding,
             rounding_seed=rounding_seed,
+            clip_grad_norm=clip_grad_norm,
         )
