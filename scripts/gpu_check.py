@@ -20,16 +20,22 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 CHANNEL = CHECKOUT / "output" / "apex-channel"
-STEPS = ("tests", "base-path", "memcheck", "racecheck", "synccheck", "benchmarks", "clients")
+SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+STEPS = ("tests", "base-path", *SANITIZERS, "benchmarks", "clients")
 WORK = CHECKOUT / "build" / "gpu-check"
 CLIENTS = WORK / "clients"
-# racecheck crashes in cuBLAS's 16-bit products on Hopper, even when told to leave them alone. These
-# tests have none, and still reach every kernel of libapex.
-WITHOUT_PRODUCTS = (
-    "not (test_amp or test_fp16_utils or test_fused_dense or test_mlp or weight_gradient or "
-    "test_convolutions or test_halo_ranks or "
-    "test_parallel_ranks or test_sharded_ranks) or (bias_gradient and float32)"
+# memcheck runs every test. The other tools run these, which reach every kernel of libapex.
+KERNEL_TESTS = (
+    *("adam_kernels.py", "contrib_optimizers.py", "lean_adam.py", "masters.py", "multi_tensor.py"),
+    *("optimizer_kernels.py", "scaling.py", "norm_kernels.py", "group_norm.py", "channels.py"),
+    *("softmax.py", "cross_entropy.py", "focal_loss.py", "transducer.py", "index_mul_2d.py"),
+    *("rope.py", "swiglu.py", "transformer_block.py", "halos.py"),
+    "linear_cross_entropy.py::test_vocabularies",
+    "linear_cross_entropy.py::test_a_block_that_takes_many_rows",
+    "mlp.py::test_a_bias_gradient_over_many_rows",
 )
+# racecheck crashes in cuBLAS's 16-bit products on Hopper, even when told to leave them alone.
+WITHOUT_PRODUCTS = "not ((vocabularies or bias_gradient) and float16)"
 # Memory pools need PyTorch's cache. The same checks run on gloo, with stand-ins for the pools.
 WITHOUT_POOLS = "not (test_sharded_ranks and nccl)"
 HOW_TO_GET_WHEELS = "Download the wheels as docs/developing/testing.md says, into an empty folder."
@@ -153,20 +159,10 @@ def unpack_clients(wheels: Path, target: Path) -> None:
         raise SetupError(f"{wheel} is no wheel: {error}. {HOW_TO_GET_WHEELS}") from error
 
 
-def pytest_command(tests: str | Path, *options: str) -> Command:
+def pytest_command(*arguments: str | Path) -> Command:
     workers = min(8, len(os.sched_getaffinity(0)))
     parallel = ["-n", str(workers), "--dist=loadgroup"] if importlib.util.find_spec("xdist") else []
-    return [
-        sys.executable,
-        "-m",
-        "pytest",
-        tests,
-        "-q",
-        "-rfEs",
-        "--tb=short",
-        *parallel,
-        *options,
-    ]
+    return [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", *parallel, *arguments]
 
 
 def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
@@ -187,15 +183,20 @@ def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
             files += ["--chart", reports / "benchmarks.svg"]
         return [sys.executable, "-m", "benchmarks", *files], {}
     sanitizer: Command = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1"]
-    sanitizer += ["--target-processes=all", "--kernel-name=kns=apex"]
+    sanitizer += ["--target-processes=all"]
+    # initcheck must see what PyTorch's kernels write, too.
+    sanitizer += [] if step == "initcheck" else ["--kernel-name=kns=apex"]
     # NCCL probes for its kernels with calls that fail. libapex raises if one of its own does.
     sanitizer += ["--report-api-errors=no"]
     # Without PyTorch's cache each tensor is an allocation, whose bounds memcheck knows. Graphs
     # cannot be captured then.
     environment = {**threads, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "APEX_SANITIZER": step}
     chosen = ["-m", "gpu and not huge and not graph"]
-    chosen += ["-k", WITHOUT_POOLS if step == "memcheck" else WITHOUT_PRODUCTS]
-    return sanitizer + pytest_command("apex/tests", *chosen), environment
+    if step == "memcheck":
+        chosen += ["-k", WITHOUT_POOLS, "apex/tests"]
+    else:
+        chosen += ["-k", WITHOUT_PRODUCTS, *(f"apex/tests/test_{name}" for name in KERNEL_TESTS)]
+    return sanitizer + pytest_command(*chosen), environment
 
 
 def run_step(step: str, site: Path, reports: Path) -> bool:
@@ -219,7 +220,7 @@ def check_machine(steps: list[str]) -> None:
 
     if not torch.cuda.is_available():
         raise SetupError("PyTorch sees no GPU, so nothing was run. Use a machine with one.")
-    if any(step.endswith("check") for step in steps):
+    if set(steps) & set(SANITIZERS):
         require_program("compute-sanitizer", "Add it, or run only `tests benchmarks`.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
 

@@ -1,7 +1,5 @@
 """Scaled states, integers on the wire, CUDA graphs, clipping first, and unusual parameters."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -138,8 +136,8 @@ def check_a_capturable_step_is_replayed(device, rank, size):
 
 def warmed_up(step):
     """Take two steps, and return what takes another: with NCCL, a graph."""
-    # gloo passes through the host, and the sanitizers turn off the cache that a graph needs.
-    if dist.get_backend() != "nccl" or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
+    # gloo passes through the host.
+    if dist.get_backend() != "nccl":
         step()
         step()
         return step

@@ -108,7 +108,7 @@ def test_elements_pair_by_index_in_any_layout(device, slots):
 
 def test_channels_last_into_a_flat_buffer_and_back(device):
     image = random((2, 3, 4, 5), device=device).contiguous(memory_format=torch.channels_last)
-    flat, back = image.new_empty(120), torch.empty_like(image)
+    flat, back = image.new_zeros(120), torch.zeros_like(image)
     scale(new_flag(device), [image], [flat], 1)
     scale(new_flag(device), [flat], [back], 1)
     assert torch.equal(flat, image.reshape(-1))
