@@ -1,5 +1,5 @@
-# Builds and tests every available variant. It uses no secret, so forks may run it.
-# docs/channel/workflows.md describes the jobs.
+# Builds and tests every available variant, each on a runner of its platform. It uses no secret, so
+# forks may run it. docs/channel/workflows.md describes the jobs.
 name: Build
 
 on:
@@ -7,6 +7,10 @@ on:
     branches: ["**"]
   pull_request:
   workflow_call:
+    outputs:
+      platforms:
+        description: A matrix of the platforms that were built
+        value: ${{ jobs.plan.outputs.platforms }}
 
 permissions:
   contents: read
@@ -33,6 +37,7 @@ jobs:
     outputs:
       shared: ${{ steps.plan.outputs.shared }}
       variants: ${{ steps.plan.outputs.variants }}
+      platforms: ${{ steps.plan.outputs.platforms }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -43,7 +48,7 @@ jobs:
   shared:
     name: ${{ matrix.id }}
     needs: plan
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.platform == 'linux-aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-latest' }}
     timeout-minutes: 90
     strategy:
       fail-fast: false
@@ -72,7 +77,7 @@ jobs:
   variant:
     name: ${{ matrix.id }}
     needs: [plan, shared]
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.platform == 'linux-aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-latest' }}
     timeout-minutes: 90
     strategy:
       fail-fast: false

@@ -14,8 +14,11 @@ jobs:
 
   wheels:
     needs: build
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.platform == 'linux-aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-latest' }}
     timeout-minutes: 240
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.build.outputs.platforms) }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -31,14 +34,14 @@ jobs:
           TORCH_INDEX: ${{ vars.TORCH_INDEX }}
       - uses: actions/upload-artifact@v6
         with:
-          name: wheels
+          name: wheels-${{ matrix.platform }}
           path: output/wheels
           if-no-files-found: error
           overwrite: true
       - uses: actions/upload-artifact@v6
         if: always()
         with:
-          name: logs-wheels
+          name: logs-wheels-${{ matrix.platform }}
           path: |
             output/logs
             output/wheels.json
@@ -60,7 +63,8 @@ jobs:
           path: output
       - uses: actions/download-artifact@v7
         with:
-          name: wheels
+          pattern: wheels-*
+          merge-multiple: true
           path: output/wheels
       - run: scripts/pixi run ci-upload
         env:
@@ -90,7 +94,8 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@v7
         with:
-          name: wheels
+          pattern: wheels-*
+          merge-multiple: true
           path: output/wheels
       - run: scripts/pixi run ci-attach
         env:

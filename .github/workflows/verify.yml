@@ -15,7 +15,7 @@ on:
       backend:
         description: The kind of variant
         type: choice
-        options: [cpu, cuda, rocm]
+        options: [cpu, cuda, rocm, arm, arm_cuda]
 
 permissions:
   contents: read
@@ -27,8 +27,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: ${{ fromJSON(inputs.backend && format('["{0}"]', inputs.backend) || '["cpu", "cuda", "rocm"]') }}
-    runs-on: ${{ vars[format('{0}_RUNNER', matrix.backend)] || 'ubuntu-latest' }}
+        # A channel may have nothing for Arm, so the nightly run takes that only when told to.
+        backend: ${{ fromJSON(inputs.backend && format('["{0}"]', inputs.backend) || format('["cpu", "cuda", "rocm"{0}]', vars.VERIFY_ARM == 'true' && ', "arm", "arm_cuda"' || '')) }}
+    runs-on: ${{ vars[format('{0}_RUNNER', matrix.backend)] || startsWith(matrix.backend, 'arm') && 'ubuntu-24.04-arm' || 'ubuntu-latest' }}
     timeout-minutes: 360
     steps:
       - uses: actions/checkout@v6
@@ -38,8 +39,8 @@ jobs:
       - run: scripts/pixi run ci-verify
         env:
           CHANNEL: ${{ inputs.channel || vars.CHANNEL }}
-          ONLY: ${{ matrix.backend }}*-pytorch${{ inputs.pytorch || '*' }}
-          REQUIRE_GPU: ${{ matrix.backend != 'cpu' && vars[format('{0}_RUNNER', matrix.backend)] && '--require-gpu' || '' }}
+          ONLY: ${{ matrix.backend == 'arm' && 'cpu' || matrix.backend == 'arm_cuda' && 'cuda' || matrix.backend }}*-pytorch${{ inputs.pytorch || '*' }}
+          REQUIRE_GPU: ${{ matrix.backend != 'cpu' && matrix.backend != 'arm' && vars[format('{0}_RUNNER', matrix.backend)] && '--require-gpu' || '' }}
           RECORD: ${{ !inputs.channel && vars.VERIFY_RECORD == 'true' && '--record' || '' }}
           TORCH_INDEX: ${{ vars.TORCH_INDEX }}
           S3_ENDPOINT_URL: ${{ vars.S3_ENDPOINT_URL }}

@@ -30,7 +30,9 @@ test:
     - hypothesis
   commands:
     - touch pytest.ini
-    - python -m pytest --pyargs apex.tests --junitxml=junit.xml
+    - tests=(apex.tests)
+    - '[[ -z ${EMULATED:-} ]] || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss})'
+    - python -m pytest --pyargs "${tests[@]}" --junitxml=junit.xml
 
 about:
   summary: apex, and a PyTorch from conda-forge that it was tested beside

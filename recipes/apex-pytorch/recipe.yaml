@@ -35,7 +35,10 @@ tests:
     script:
       # Keeps pytest from adopting the configuration of a folder above this one.
       - touch pytest.ini
-      - python -m pytest --pyargs apex.tests --junitxml=junit.xml
+      - tests=(apex.tests)
+      # Under qemu the whole suite would take an hour.
+      - '[[ -z ${EMULATED:-} ]] || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss})'
+      - python -m pytest --pyargs "${tests[@]}" --junitxml=junit.xml
 
 about:
   summary: apex, and a PyTorch from conda-forge that it was tested beside

@@ -26,7 +26,7 @@ build:
 
 requirements:
   build:
-    - gxx_{{ target_platform }} 11.*
+    - gxx_{{ target_platform }} {{ 11 if target_platform == "linux-64" else 14 }}.*
     - sysroot_{{ target_platform }} 2.17.*
     - ccache >=4.10
     - cmake >=3.27

@@ -25,8 +25,9 @@ build:
 requirements:
   build:
     # Not compiler() and stdlib(): those follow the toolkit's variant file, and one build
-    # serves every toolkit. gcc 11 is the oldest that the sources support.
-    - gxx_${{ target_platform }} 11.*
+    # serves every toolkit. gcc 11 is the oldest that the sources support. Not every
+    # mirror has a cross-compiler that old.
+    - gxx_${{ target_platform }} ${{ 11 if target_platform == "linux-64" else 14 }}.*
     - sysroot_${{ target_platform }} 2.17.*
     - ccache >=4.10
     - cmake >=3.27

@@ -8,7 +8,7 @@ package:
   version: {{ version }}
 
 build:
-  skip: {{ toolkit[:4] == "rocm" }}
+  skip: {{ toolkit[:4] == "rocm" or (history == "upgraded" and target_platform != "linux-64") }}
   number: {{ number }}
   string: h{{ digest }}_{{ number }}
 

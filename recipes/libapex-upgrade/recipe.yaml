@@ -15,7 +15,8 @@ package:
   version: ${{ version }}
 
 build:
-  skip: toolkit[:4] == "rocm"
+  # apex 0.1 was for x86-64 alone.
+  skip: toolkit[:4] == "rocm" or (history == "upgraded" and target_platform != "linux-64")
   number: ${{ number }}
   string: h${{ digest }}_${{ number }}
 

@@ -7,12 +7,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_channel.channel.variant import Variant
+from apex_channel.channel.packages import NOARCH
+from apex_channel.channel.variant import PLATFORM
 from apex_channel.net.network import UPSTREAM_CHANNEL, Network
 from apex_channel.net.solver import cache_folder, cache_turn_until
 from apex_channel.net.tools import RATTLER_BUILD, Tools
+from apex_channel.plan.recipes import Build
 from apex_channel.util.errors import BuildError, InputError
 from apex_channel.util.files import OWNER_ONLY, replacing
+from apex_channel.util.platforms import NATIVE
 from apex_channel.util.processes import Command, run_logged
 
 # boa is conda-build with mamba's solver.
@@ -38,7 +41,7 @@ class Builder:
     def build(
         self,
         recipe: Path,
-        variant: Variant,
+        build: Build,
         env: Mapping[str, str],
         channels: Sequence[Path],
         scratch: Path,
@@ -47,17 +50,20 @@ class Builder:
         """Builds in `scratch`, and returns the folder that holds the result by subdir."""
         network, is_rattler = self.tools.solver.network, self.name == RATTLER_BUILD
         config, output = scratch / "variant.yaml", scratch / "out"
+        # A noarch package may have to run its host's Python.
+        variant, platform = build.variant, NATIVE if build.subdir == NOARCH else build.subdir
         # Not the user's own file: each builder reads YAML in a way of its own.
         config.write_text(variant.config(), encoding="utf-8")
         if is_rattler:
             network.rattler_config().save(settings := scratch / "config.toml")
-            command, variables = self.tools.rattler_build(config, output)
+            command, variables = self.tools.rattler_build(config, output, platform)
             command += [f"--config-file={settings}", f"--recipe={recipe}/recipe.yaml"]
             command += ["--test=skip"]
             variables |= network.variables()
         else:
             command, variables = self._conda_build(network, scratch)
             command += [recipe, f"--exclusive-config-files={config}", f"--output-folder={output}"]
+            command += [] if platform == NATIVE else [f"--variants={{{PLATFORM}: [{platform}]}}"]
         command += [f"--channel={folder.as_uri()}" for folder in channels]
         command += [f"--channel={network.channel if is_rattler else UPSTREAM_CHANNEL}"]
         # The variant's driver and not this machine's, so that a CUDA PyTorch can be a host

@@ -32,7 +32,7 @@ class BuildQueue:
         """What `channel` has, or another shard has put into `exchange`, is not built again."""
         self.run, self.channel = run, channel
         self.store, self.wheel_store = Store(run.output.packages), WheelStore(run.output)
-        self.wheels: dict[str, Artifact] = {}  # By toolkit, once they are packed and audited.
+        self.wheels: dict[str, Artifact] = {}  # By id, once they are packed and audited.
         self._builder, self._exchange = builder, exchange
         self._steps: dict[str, Step] = {}
         self._built: set[str] = set()
@@ -110,7 +110,7 @@ class BuildQueue:
         attempt = self._attempts[build.id] = Attempt()
         with self.run.step(f"build {build.id}", build.id, attempt) as (scratch, log):
             channels = [self.stage(build.needs, scratch)] if build.needs else []
-            built = self._builder.build(recipe, build.variant, env, channels, scratch, log)
+            built = self._builder.build(recipe, build, env, channels, scratch, log)
             if not (built / build.file).is_file():
                 raise BuildError(
                     f"the builder did not write {build.file}. A build string may hold only whole "

@@ -17,6 +17,7 @@ from apex_channel.plan.wheels import WheelPlan
 from apex_channel.util.files import copy_atomically, locked, scratch_folder, sha256, write_json
 from apex_channel.util.layout import Output
 from apex_channel.util.memo import Memo, fingerprint
+from apex_channel.util.platforms import platform_in
 
 RECORD_FORMAT = 1
 WHEEL_LAYOUT = 4  # Raised when the same packages would give another wheel.
@@ -89,7 +90,7 @@ class Store:
 
 
 class WheelStore:
-    """output/wheels, which holds the latest wheel of each toolkit that has passed."""
+    """output/wheels, which holds the latest wheel of each toolkit and platform that has passed."""
 
     def __init__(self, output: Output) -> None:
         self._folder, self._memo = output.wheels, Memo(output.passes)
@@ -97,18 +98,23 @@ class WheelStore:
     def find(self, plan: WheelPlan) -> Artifact | None:
         """The wheel of these builds, if it is there, unaltered, and of the tested bytes."""
         if known := self._memo.get(_key(plan)):
-            path = self._folder / plan.id / known["file"]
+            path = self._folder / plan.variant.toolkit / known["file"]
             is_tested = plan.tested is None or known["packages"].items() <= plan.tested.items()
             if is_tested and path.is_file() and sha256(path) == known["sha256"]:
                 return Artifact(path, known["sha256"], known["packages"])
         return None
 
     def add(self, plan: WheelPlan, wheel: Artifact, tests: list[Any]) -> Artifact:
-        target = self._folder / plan.id / wheel.path.name
+        target = self._folder / plan.variant.toolkit / wheel.path.name
         if target != wheel.path:
             copy_atomically(wheel.path, target)
         origin = {"sha256": wheel.sha256, "packages": wheel.packages}
-        record = {"format": RECORD_FORMAT, **origin, "toolkit": plan.id, "tests": tests}
+        record = {
+            "format": RECORD_FORMAT,
+            **origin,
+            "toolkit": plan.variant.toolkit,
+            "tests": tests,
+        }
         write_json(passed_wheels.record_path(target), record)
         self._memo.put(_key(plan), {"file": target.name, **origin})
         for earlier in set(self._wheels(plan)) - {target}:
@@ -122,7 +128,8 @@ class WheelStore:
             passed_wheels.record_path(wheel).unlink(missing_ok=True)
 
     def _wheels(self, plan: WheelPlan) -> list[Path]:
-        return list((self._folder / plan.id).glob(f"apex-*+{plan.id}-*.whl"))
+        found = self._folder.glob(f"{plan.variant.toolkit}/apex-*+{plan.variant.toolkit}-*.whl")
+        return [one for one in found if platform_in(one.name) == plan.variant.platform]
 
 
 def _key(plan: WheelPlan) -> object:

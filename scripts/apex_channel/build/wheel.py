@@ -28,7 +28,7 @@ def make_wheel(plan: WheelPlan, store: Store, scratch: Path, log: Path) -> Path:
     glibc = _lay_out(plan, packages, root := scratch / "wheel", log)
     (info,) = root.glob("*.dist-info")
     fields = ["Wheel-Version: 1.0", "Generator: apex-channel", "Root-Is-Purelib: false"]
-    fields += [f"Tag: py3-none-{platform}" for platform in platforms(glibc)]
+    fields += [f"Tag: py3-none-{platform}" for platform in platforms(glibc, plan.variant.platform)]
     (info / "WHEEL").write_text("\n".join([*fields, ""]))
     for path in filter(Path.is_file, root.rglob("*")):
         path.chmod(0o755 if path.is_relative_to(root / LIBRARIES) else 0o644)
@@ -68,13 +68,13 @@ def _lay_out(plan: WheelPlan, packages: list[Path], root: Path, log: Path) -> st
         shutil.copy(library, root / LIBRARIES)
 
     glibc, kernels = least_glibc(root / LIBRARIES), plan.part(KERNELS)
-    options = ["--packaging=wheel", f"--toolkit={plan.id}", f"--glibc={glibc}"]
+    options = ["--packaging=wheel", f"--toolkit={plan.variant.toolkit}", f"--glibc={glibc}"]
     options += [f"--toolkit-version={plan.variant.cuda or plan.variant.rocm or ''}"]
     options += [f"--architectures={kernels.promises.get('gpu_code', '') if kernels else ''}"]
     if _python(["-I", root / "apex/_build.py", root / "apex", *options], log):
         raise BuildError("cannot write build.json. Check the variant file.")
 
-    version = f"{plan.parts[-1].version}+{plan.id}"
+    version = f"{plan.parts[-1].version}+{plan.variant.toolkit}"
     info = (root / infos[0].name).rename(root / f"apex-{version}.dist-info")
     shutil.copytree(modules / "info" / "licenses", info / "licenses", dirs_exist_ok=True)
     licences = sorted(filter(Path.is_file, (info / "licenses").rglob("*")))

@@ -15,6 +15,7 @@ from apex_channel.channel.packages import (
     Record,
     Records,
     best_add_ons,
+    by_platform,
     is_package,
     name_parts,
     rank,
@@ -26,6 +27,7 @@ from apex_channel.util.junit import OUTCOMES, Tally
 
 CATALOG = "apex-channel.json"
 FORMAT = 1
+EMULATED = "build-all under qemu"  # Who ran a trial.
 # A package is stranded while it needs one that is yanked.
 YANKED, STRANDED, RESTORED = "yanked", "stranded", "restored"
 Hidden = dict[str, str]  # By file: YANKED, STRANDED, or for a wheel REPLACED.
@@ -153,19 +155,19 @@ class Catalog:
         An add-on joins the variants that it fits.
         """
         index = {file: one for file, one in index.items() if is_package(file) and one.get("sha256")}
-        graph = Dependencies(index)
-        entries, add_ons = [], graph.add_ons()
-        roots = set(graph.roots()) - add_ons.keys()
-        for root in sorted(roots, key=lambda file: (index[file].get("timestamp", 0), file)):
-            parts = name_parts(root)
-            found = variant_of(parts[2])
-            variant = found.id if found else "-".join(parts)
-            files = (
-                f for one in [*best_add_ons([root], add_ons), root] for f in graph.closure(one)
-            )
-            hashes = {file: index[file]["sha256"] for file in files}
-            entries.append(make_entry(variant, hashes))
-        return Catalog({"format": FORMAT, "variants": entries, "yanks": {}})
+        entries: dict[tuple[str, ...], Entry] = {}
+        for platform, records in by_platform(index).items():
+            graph = Dependencies(records)
+            roots = set(graph.roots()) - (add_ons := graph.add_ons()).keys()
+            for root in sorted(roots, key=lambda file: (index[file].get("timestamp", 0), file)):
+                found = variant_of((parts := name_parts(root))[2], platform)
+                tops = [*best_add_ons([root], add_ons), root]
+                hashes = {
+                    file: index[file]["sha256"] for one in tops for file in graph.closure(one)
+                }
+                entry = make_entry(found.id if found else "-".join(parts), hashes)
+                entries.setdefault(tuple(hashes), entry)
+        return Catalog({"format": FORMAT, "variants": list(entries.values()), "yanks": {}})
 
     def encode(self) -> bytes:
         optional = {"wheels": self.wheels, "timestamps": self.timestamps}
@@ -225,7 +227,11 @@ class Catalog:
 def with_stranded(states: Hidden, records: Records) -> Hidden:
     """Works out afresh which packages must leave the index with those that are yanked."""
     yanked = {file: state for file, state in states.items() if state != STRANDED}
-    return yanked | dict.fromkeys(sorted(Dependencies(records).stranded(set(yanked))), STRANDED)
+    views = [
+        (view, Dependencies(view).stranded(set(yanked))) for view in by_platform(records).values()
+    ]
+    usable = {file for view, lost in views for file in view.keys() - lost}  # On some platform.
+    return yanked | dict.fromkeys(sorted({f for _, lost in views for f in lost} - usable), STRANDED)
 
 
 def latest(entries: Iterable[Entry], index: Records) -> list[Entry]:

@@ -20,6 +20,7 @@ from apex_channel.channel.packages import (
     Dependencies,
     Hashes,
     Records,
+    by_platform,
     is_package,
     name_parts,
     rank,
@@ -27,6 +28,7 @@ from apex_channel.channel.packages import (
 )
 from apex_channel.channel.variant import variant_of
 from apex_channel.util.errors import PublishError
+from apex_channel.util.platforms import X86
 
 # As in cuda129_h1a2b3c4d_229. The last digit is the minor version.
 GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+)[0-9](?=[_-]|$)")
@@ -69,10 +71,12 @@ class Move:
     before: str
     after: str | None
     is_loss: bool
+    platform: str
 
     def __str__(self) -> str:
         before, after = (f and "-".join(name_parts(f)) for f in (self.before, self.after))
         text = f"{self.user} gets {after or 'nothing'} in place of {before}"
+        text = text if self.platform == X86 else f"on {self.platform}, {text}"
         if self.is_loss:
             return f"{text}, and loses the GPU"
         if self.after and not self.user.runs(self.after):
@@ -82,12 +86,13 @@ class Move:
 
 def moves(before: Records, after: Records) -> list[Move]:
     """The users who have a build for their GPU in one index, and get another from the next."""
-    old, new = _Solver(before), _Solver(after)
-    found = []
-    for user in sorted(set(old.users())):
-        (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
-        if was and had_gpu and (was != now or not has_gpu):
-            found.append(Move(user, was, now, not has_gpu))
+    found, later = [], by_platform(after)
+    for platform, records in by_platform(before).items():
+        old, new = _Solver(records), _Solver(later.get(platform, {}))
+        for user in sorted(set(old.users())):
+            (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
+            if was and had_gpu and (was != now or not has_gpu):
+                found.append(Move(user, was, now, not has_gpu, platform))
     return found
 
 
@@ -121,9 +126,10 @@ def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[st
     Of two rivals that are both among `files`, the later at their source counts.
     """
     groups: dict[tuple[object, ...], Timestamps] = defaultdict(dict)
-    for file, one in sorted(index.items()):
-        key = one["name"], one["version"], DIGEST.sub("h", one["build"]), one.get("build_number", 0)
-        groups[key][file] = one.get("timestamp") or 0
+    for platform, records in by_platform(index).items():
+        for file, one in sorted(records.items()):
+            build = DIGEST.sub("h", one["build"]), one.get("build_number", 0)
+            groups[platform, one["name"], one["version"], build][file] = one.get("timestamp") or 0
     found = {}
     for times in groups.values():
         if own := times.keys() & files:

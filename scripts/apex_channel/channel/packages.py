@@ -10,16 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rattler import MatchSpec, PackageRecord, Platform, Version
+from rattler import MatchSpec, PackageRecord, Version
 from rattler.index import index_fs
 
 from apex_channel.channel.variant import variant_of
 from apex_channel.util.errors import PublishError
+from apex_channel.util.platforms import MACHINES, X86
 
 INDEX = "repodata.json"
 NOARCH = "noarch"
 # noarch packages depend on compiled ones, so they come last.
-SUBDIRS = (*dict.fromkeys([str(Platform.current()), "linux-64"]), NOARCH)
+SUBDIRS = (*MACHINES, NOARCH)
 SECTIONS = {".conda": "packages.conda", ".tar.bz2": "packages"}
 FILE = re.compile(r"([\w-]+)/(\w[\w.+-]*)-([\w.+!]+)-([\w.+]+)(\.conda|\.tar\.bz2)", re.ASCII)
 
@@ -167,6 +168,17 @@ class Dependencies:
             fields = one["name"], one["version"], one["build"], one.get("build_number", 0)
             self._parsed[file] = PackageRecord(*fields, subdir)
         return spec.matches(self._parsed[file])
+
+
+def by_platform(records: Records) -> dict[str, Records]:
+    """What each platform's users can install. A noarch package may pin one platform's build."""
+    views, graph = {}, Dependencies(records)
+    for platform in MACHINES:
+        if platform == X86 or any(file.startswith(f"{platform}/") for file in records):
+            gone = {file for file in records if file.partition("/")[0] not in (platform, NOARCH)}
+            gone |= graph.stranded(gone)
+            views[platform] = {file: one for file, one in records.items() if file not in gone}
+    return views
 
 
 def best_add_ons(files: Collection[str], add_ons: Mapping[str, list[str]]) -> list[str]:

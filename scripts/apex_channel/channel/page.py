@@ -10,19 +10,30 @@ from importlib.resources import files
 from rattler import Version
 from rattler.exceptions import InvalidVersionError
 
-from apex_channel.channel.catalog import RESTORED, STRANDED, Catalog, Entry, Trial, latest, top
+from apex_channel.channel.catalog import (
+    EMULATED,
+    RESTORED,
+    STRANDED,
+    Catalog,
+    Entry,
+    Trial,
+    latest,
+    top,
+)
 from apex_channel.channel.packages import Records, name_parts, rank
 from apex_channel.channel.wheels import (
     Wheel,
     Wheels,
     current_wheels,
     folder_of,
+    id_of,
     toolkit_of,
     version_of,
 )
 from apex_channel.net.network import UPSTREAM_CHANNEL
 from apex_channel.util.junit import OUTCOMES
 from apex_channel.util.layout import CHANNEL_NAME
+from apex_channel.util.platforms import SUFFIXES, platform_in
 
 PAGE = "index.html"
 PAIR, ROCM_PAIR = "apex-pytorch", "apex-rocm-pytorch"
@@ -94,7 +105,7 @@ def _lines_of_apex(
     pairs = [entry for entry, name in zip(entries, names, strict=True) if name == PAIR]
     pairs.sort(key=lambda entry: rank(index[top(entry)]), reverse=True)
     toolkits = [entry["id"].partition("-")[0] for entry in pairs]
-    files = {toolkit_of(file): file for file in current_wheels(wheels)}
+    files = {toolkit_of(file): file for file in reversed(current_wheels(wheels))}
     lines = []
     if pairs:
         who = "You have PyTorch in a conda environment. It stays as it is, whatever installed it."
@@ -129,7 +140,8 @@ def _pip_line(file: str) -> str:
 def _pip(wheels: Wheels, url: str) -> list[Html]:
     parts = []
     for file, wheel in current_wheels(wheels).items():
-        parts += [tag("h3", toolkit_of(file) or "From source"), _command(_pip_line(file), url)]
+        title = id_of(file).replace("-wheel", "") if toolkit_of(file) else "From source"
+        parts += [tag("h3", title), _command(_pip_line(file), url)]
         parts += [tag("p", _wheel_tests(wheel))] if toolkit_of(file) else []
     advice = "Install PyTorch first. Keep each line whole: the apex on PyPI is unrelated."
     return [tag("h2", "With pip"), tag("p", advice), *parts] if parts else []
@@ -142,7 +154,8 @@ def _wheel_tests(wheel: Wheel) -> str:
         runs = (run for run in wheel["tests"] if (run.get("by") == "build-all") == is_short)
         if torches := sorted({str(run.get("torch")) for run in runs}, key=_version):
             sentences.append(f"{words} PyTorch {', '.join(torches)}.")
-    return " ".join(sentences)
+    is_emulated = all("emulator" in run for run in wheel["tests"])
+    return " ".join(sentences + ["It has run only under qemu."] * is_emulated)
 
 
 def _command(text: str, url: str) -> Html:
@@ -154,12 +167,13 @@ def _command(text: str, url: str) -> Html:
 def _grid(entries: Sequence[Entry]) -> list[Html]:
     cells: dict[tuple[str, str], list[Html]] = {}
     for entry in entries:
-        toolkit, _, minor = entry["id"].partition("-pytorch")
+        suffix = SUFFIXES[platform_in(entry["id"])]
+        toolkit, _, minor = entry["id"].removesuffix(suffix).partition("-pytorch")
         if minor:
             kind, words = _status(entry)
             label = tag("b", name_parts(top(entry))[1]), tag("small", words)
             link = tag("a", *label, href=f"#{_anchor(entry)}", class_=kind)
-            cells.setdefault((toolkit, minor), []).append(link)
+            cells.setdefault((toolkit + suffix, minor), []).append(link)
     toolkits = list(dict.fromkeys(toolkit for toolkit, _ in cells))
     rows = [
         [minor, *(Html("".join(cells.get((toolkit, minor), ["·"]))) for toolkit in toolkits)]
@@ -176,6 +190,8 @@ def _status(entry: Entry) -> tuple[str, str]:
         return "tested", f"tested on {', '.join(gpus)}"
     if not trials:
         return "unknown", "no record of tests"
+    if all(trial["by"] == EMULATED for trial in trials):
+        return "partly", "run only under qemu"
     return (
         ("tested", "tested") if entry["id"].startswith("cpu-") else ("partly", "not run on a GPU")
     )
@@ -241,7 +257,8 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def _order(variant: str) -> tuple[object, ...]:
-    return "-pytorch" not in variant, not variant.startswith("cpu-"), _version(variant), variant
+    kinds = platform_in(variant), "-pytorch" not in variant, not variant.startswith("cpu-")
+    return kinds, _version(variant), variant
 
 
 def _version(text: str) -> Version:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from apex_channel.channel.backends import open_channel
 from apex_channel.channel.backends.static import StaticChannel
 from apex_channel.channel.catalog import Catalog, Trial, make_entry, top
-from apex_channel.channel.packages import Dependencies, Hashes
+from apex_channel.channel.packages import Dependencies, Hashes, by_platform
 from apex_channel.channel.targets import Target
 from apex_channel.util.errors import InputError, PublishError
+from apex_channel.util.platforms import NATIVE
 
 
 def recording_channel(target: Target) -> StaticChannel:
@@ -24,7 +25,7 @@ def add_results(target: Target, results: Sequence[tuple[str, str, Trial]]) -> No
     channel = recording_channel(target)
 
     def packages(file: str, catalog: Catalog) -> Hashes:
-        records = channel.records_with_yanked(catalog)
+        records = by_platform(channel.records_with_yanked(catalog)).get(NATIVE, {})
         if file not in records:
             raise PublishError(f"{target.name} no longer has {file}, so no result was added.")
         known = [one["packages"] for one in catalog.live(records) if top(one) == file]

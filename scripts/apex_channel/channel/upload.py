@@ -23,6 +23,7 @@ from apex_channel.channel.wheels import (
 )
 from apex_channel.util.errors import InputError, PublishError, did_you_mean
 from apex_channel.util.files import scratch_folder, sha256
+from apex_channel.util.platforms import MACHINES, platform_in
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,11 @@ def matching(ids: Iterable[str], patterns: Sequence[str]) -> set[str]:
     """Those that a glob of --only matches by id or by toolkit; all of them if there is none."""
     known = sorted(set(ids))
 
+    def names(one: str) -> list[str]:
+        return [one, toolkit := one.partition("-")[0], f"{toolkit}-{MACHINES[platform_in(one)]}"]
+
     def matches(pattern: str) -> list[str]:
-        return [one for one in known if fnmatch.filter([one, one.partition("-")[0]], pattern)]
+        return [one for one in known if fnmatch.filter(names(one), pattern)]
 
     for pattern in patterns:
         if not matches(pattern):

@@ -1,4 +1,4 @@
-"""A variant is one toolkit beside one PyTorch minor. A build string names it."""
+"""A variant is one toolkit beside one PyTorch minor, on one platform. A build string names it."""
 
 import fnmatch
 import json
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from rattler import Version
 
-CUDA, ROCM = "cuda_compiler_version", "rocm_version"
+from apex_channel.util.platforms import MACHINES, NATIVE, SUFFIXES, X86, platform_in
+
+CUDA, ROCM, PLATFORM = "cuda_compiler_version", "rocm_version", "target_platform"
 # As in cuda129_pytorch210_h1a2b3c4d_229, or in cpu_2.10_0.
 VARIANT_IN_BUILD = re.compile(r"([a-z][a-z0-9]*)_(?:pytorch([1-9])\.?|([1-9])\.)([0-9]+)(?:_|$)")
 
@@ -34,7 +36,22 @@ class Variant:
 
     @property
     def id(self) -> str:
-        return f"{self.toolkit}-pytorch{self.pytorch}"
+        return f"{self.toolkit}-pytorch{self.pytorch}{SUFFIXES[self.platform]}"
+
+    @property
+    def toolkit_id(self) -> str:
+        return self.toolkit + SUFFIXES[self.platform]
+
+    @property
+    def platform(self) -> str:
+        return self.values.get(PLATFORM, X86)
+
+    @property
+    def is_native(self) -> bool:
+        return self.platform == NATIVE
+
+    def beside(self, pytorch: str) -> "Variant":
+        return Variant({**self.values, "pytorch": pytorch})
 
     @property
     def rank(self) -> tuple[Version, ...]:
@@ -42,19 +59,23 @@ class Variant:
         return Version(self.cuda or "0"), Version(self.toolkit), Version(self.pytorch)
 
     def matches(self, glob: str) -> bool:
-        """Whether `--only GLOB` names it, by its id or by its toolkit."""
-        return bool(fnmatch.filter([self.id, self.toolkit], glob))
+        """Whether `--only GLOB` names it, by id or toolkit. Another platform must be written out."""
+        names = [self.id.removesuffix(SUFFIXES[self.platform]), self.toolkit]
+        names += [f"{name}-{MACHINES[self.platform]}" for name in names]
+        return platform_in(glob, NATIVE) == self.platform and bool(fnmatch.filter(names, glob))
 
     def config(self) -> str:
         """A variant config that holds this variant alone, in the form that every builder reads."""
-        return "".join(f"{key}:\n  - {json.dumps(value)}\n" for key, value in self.values.items())
+        keys = (key for key in self.values if key != PLATFORM)  # They take that as an option.
+        return "".join(f"{key}:\n  - {json.dumps(self.values[key])}\n" for key in keys)
 
 
-def variant_of(build: str) -> Variant | None:
+def variant_of(build: str, platform: str = X86) -> Variant | None:
     """The variant that a build string names, with no keys but those that its id implies."""
     if not (match := VARIANT_IN_BUILD.match(build)):
         return None
     values = {"toolkit": match[1], "pytorch": f"{match[2] or match[3]}.{match[4]}"}
+    values[PLATFORM] = platform
     if named := named_version(match[1]):
         values[named[0]] = "{}.{}".format(*named[1])
     return Variant(values)

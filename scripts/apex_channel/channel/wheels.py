@@ -8,6 +8,8 @@ from typing import Any, TypedDict
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from rattler import Version
 
+from apex_channel.util.platforms import SUFFIXES, platform_in
+
 WHEELS = "wheels"
 SDIST = "sdist"  # Its id, for --only.
 REPLACED = "an earlier build was published again"  # As the reason for a yank.
@@ -60,7 +62,7 @@ def release_of(file: str) -> str:
 
 
 def id_of(file: str) -> str:
-    return f"{toolkit_of(file)}-wheel" if toolkit_of(file) else SDIST
+    return f"{toolkit_of(file)}-wheel{SUFFIXES[platform_in(file)]}" if toolkit_of(file) else SDIST
 
 
 def folder_of(file: str) -> str:
@@ -68,23 +70,31 @@ def folder_of(file: str) -> str:
 
 
 def current_wheels(wheels: Mapping[str, Wheel]) -> Wheels:
-    """Of each toolkit and of the sdist, the file that is not yanked and that pip prefers."""
+    """Of each id, the file that is not yanked and that pip prefers."""
     live = sorted((file for file, one in wheels.items() if one["yanked"] is None), key=_order)
     return {file: wheels[file] for file in {id_of(file): file for file in live}.values()}
 
 
 def later_builds(file: str, wheels: Mapping[str, Wheel]) -> set[str]:
-    """Those of its toolkit and version that pip prefers to it."""
-    alike = (one for one in wheels if _parts(one).group(1, 2) == _parts(file).group(1, 2))
+    """Those of its id and version that pip prefers to it."""
+    alike = (
+        one for one in wheels if (id_of(one), version_of(one)) == (id_of(file), version_of(file))
+    )
     return {one for one in alike if wheels[one]["yanked"] is None and _order(one) > _order(file)}
 
 
 def _order(file: str) -> tuple[object, ...]:
-    """By toolkit, with the sdist last, and then as pip ranks them: by version and build tag."""
+    """By platform and toolkit, with the sdist last, and then as pip ranks them: by version and build tag."""
     name, toolkit = PurePosixPath(file).name, toolkit_of(file)
     if not toolkit:
         return True, parse_sdist_filename(name)[1]
-    return False, toolkit != "cpu", Version(toolkit), parse_wheel_filename(name)[1:3]
+    return (
+        False,
+        platform_in(file),
+        toolkit != "cpu",
+        Version(toolkit),
+        parse_wheel_filename(name)[1:3],
+    )
 
 
 def _parts(file: str) -> re.Match[str]:

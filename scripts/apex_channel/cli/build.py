@@ -34,6 +34,7 @@ from apex_channel.util.errors import InputError, UnavailableError
 from apex_channel.util.files import display
 from apex_channel.util.layout import Output, Project, exchange_folder, find_project, memo_folder
 from apex_channel.util.memo import Memo
+from apex_channel.util.platforms import MACHINES, NATIVE
 from apex_channel.util.progress import Progress, make_console
 
 # For how long a build trusts the solver's answers. plan always asks again.
@@ -42,7 +43,7 @@ SOLVE_LIFETIME_SECONDS = 6 * 3600
 
 def run_plan(options: argparse.Namespace) -> int:
     planner = _planner(options, solve_lifetime=0)
-    plans = planner.plan(options.only, options.all_pythons)
+    plans = planner.plan(options.only, options.all_pythons, everywhere=True)
     if options.github_matrix:
         matrices = github_matrices(plans)
         lines = (f"{name}={json.dumps(matrix)}" for name, matrix in matrices.items())
@@ -152,7 +153,14 @@ def _building(
     runs.withhold_credentials((tools := planner.renderer.tools).solver)
     progress = Progress(make_console())
     with progress.live(), progress.activity("plan"):
-        plans = plan(planner) if plan else planner.plan(options.only, options.all_pythons)
+        plans = (
+            plan(planner)
+            if plan
+            else planner.plan(options.only, options.all_pythons, planner.has_runners)
+        )
+    if not (options.only or plan or planner.has_runners):
+        for platform in {variant.platform for variant in planner.variants} - {NATIVE}:
+            progress.note(f"leave out {platform}. To cross-build: --only '*-{MACHINES[platform]}'")
     _require_available(options, plans)
     plans = choose(plans)
     with runs.start(options, tools.solver, progress) as run:
@@ -166,7 +174,8 @@ def _planner(options: argparse.Namespace, solve_lifetime: float) -> Planner:
     variants, builder = load_variants(project), vars(options).get("builder", RATTLER_BUILD)
     renderer = Renderer(project, tools, Memo(memo_folder() / "renders"), builder)
     upstream = Upstream(solver, Memo(memo_folder() / "solves", solve_lifetime))
-    return Planner(variants, renderer, upstream, options.jobs)
+    has_runners = bool(vars(options).get("github_matrix") or vars(options).get("job"))
+    return Planner(variants, renderer, upstream, options.jobs, has_runners)
 
 
 def _require_available(options: argparse.Namespace, plans: list[VariantPlan]) -> None:

@@ -5,12 +5,16 @@ import importlib
 import os
 import shutil
 import sys
+from os.path import normpath
 from pathlib import Path
 from types import ModuleType
 
 from apex_channel import PACKAGE, SOURCES, __version__
 from apex_channel.util.errors import InputError
 from apex_channel.util.layout import CHANNEL_NAME, DEFAULT_OUTPUT
+from apex_channel.util.platforms import NATIVE
+
+WORKSPACES = SOURCES, SOURCES / ".pixi" / NATIVE  # scripts/pixi makes the second on Arm.
 
 
 def run_doctor(options: argparse.Namespace) -> int:
@@ -24,11 +28,11 @@ def run_doctor(options: argparse.Namespace) -> int:
 
 def _leave_pixi() -> None:
     """Undoes `pixi run`, so that the doctor sees the user's own shell and not the driver's."""
-    if Path(os.environ.get("PIXI_PROJECT_ROOT", "")).resolve() != SOURCES:
+    if Path(os.environ.get("PIXI_PROJECT_ROOT", "")).resolve() not in WORKSPACES:
         return
     for variable, own in (("PATH", Path(sys.prefix, "bin")), ("PYTHONPATH", PACKAGE.parent)):
         entries = os.environ.get(variable, "").split(":")
-        os.environ[variable] = ":".join(entry for entry in entries if Path(entry) != own)
+        os.environ[variable] = ":".join(entry for entry in entries if Path(normpath(entry)) != own)
 
 
 def _find_python(given: Path | None) -> tuple[str | None, Path]:

@@ -44,7 +44,11 @@ class Command:
 COMMANDS: dict[str, Command] = {}
 KINDS = "a folder, or a URL with s3://, anaconda://, prefix://, quetz:// or artifactory://"
 ONLY = Argument("--only GLOB ...", "only the variants and wheels whose id or toolkit matches")
-ONLY_OR_AUTO = Argument(ONLY.form, f"{ONLY.help}; '{AUTO}' is the one that fits this machine")
+ONLY_OR_AUTO = Argument(
+    ONLY.form,
+    f"{ONLY.help}, of this platform unless it ends like cpu-aarch64; '{AUTO}' is the one that "
+    "fits this machine",
+)
 OUTPUT = Argument(
     "--output FOLDER", "for packages, caches, logs and reports", folder, default=DEFAULT_OUTPUT
 )

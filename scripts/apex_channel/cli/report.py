@@ -34,6 +34,10 @@ def plan_table(plans: list[VariantPlan]) -> Table:
         state = "yes" if plan.available else f"no: {plan.obstacle}"
         if plan.is_toolkit_only:
             state = "no pair; built and audited, not published"
+        elif plan.unbuilt:
+            state = f"no pair; tested beside PyPI's torch {plan.variant.pytorch}"
+        if plan.available and not plan.variant.is_native:
+            state += "; cross-built if --only names it"
         builds = [b.id for b in plan.builds if plan.available and b.id not in listed]
         listed.update(builds)
         table.add_row(_name(plan), state, ", ".join(plan.pythons) or "-", "\n".join(builds) or "-")
@@ -44,14 +48,15 @@ def plan_json(plans: list[VariantPlan]) -> str:
     alone = {plan.id: _files(plan) for plan in plans if plan.is_toolkit_only}
     entries = [
         {
-            "id": plan.variant.id,
+            "id": plan.id,
             "toolkit": plan.variant.toolkit,
             "pytorch": plan.variant.pytorch,
+            "platform": plan.variant.platform,
             "available": plan.available,
             "reason": plan.obstacle,
             "builds": _files(plan),
             "pythons": plan.pythons,
-            "toolkit_builds": alone.get(plan.variant.toolkit, []),
+            "toolkit_builds": alone.get(plan.variant.toolkit_id, []),
         }
         for plan in plans
         if not plan.is_toolkit_only
@@ -71,6 +76,8 @@ def outcome_table(outcomes: list[Outcome]) -> Table:
             text = result.value
             if not check.error and any(other.error for other in outcome.checks):
                 text = "passed, not published"
+            if check.tests.all and not outcome.plan.variant.is_native:
+                text += " (under qemu)"
             seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
             table.add_row(
                 *[_name(outcome.plan), check.about.get("torch", "-")][: len(subject)],
@@ -92,7 +99,7 @@ def write_report(outcomes: list[Outcome], path: Path) -> None:
 def write_wheel_report(outcomes: list[Outcome], path: Path) -> None:
     wheels = [
         {
-            "toolkit": one.plan.id,
+            "toolkit": one.plan.variant.toolkit,
             "file": one.wheel and one.wheel.path.name,
             "sha256": one.wheel and one.wheel.sha256,
             "bindings": [],  # Of single PyTorch minors. Format 1 has the field, and no wheel any.
@@ -129,7 +136,9 @@ def _verdict(outcome: Outcome) -> dict[str, object]:
         for check in outcome.checks
         if outcome.result != Result.BUILD_FAILED
     ]
-    return {"result": outcome.result.value, "reason": outcome.plan.obstacle, "checks": checks}
+    variant = outcome.plan.variant
+    verdict = {"result": outcome.result.value, "reason": outcome.plan.obstacle, "checks": checks}
+    return {**verdict, "platform": variant.platform, "cross_built": not variant.is_native}
 
 
 def gpu_status(variant: Variant, result: Result | None, tests: Tally) -> str:

@@ -1,12 +1,11 @@
 """Turns the text of an argument into its value, or says what was expected."""
 
-import os
 import re
 import sys
 from argparse import ArgumentTypeError
 from pathlib import Path
 
-from apex_channel.channel.targets import Target, parse_target
+from apex_channel.channel.targets import Target, parse_folder, parse_target
 from apex_channel.plan.shards import Shard
 from apex_channel.plan.variant_files import FORMS
 from apex_channel.plan.wheels import ALL, OLDEST_MINOR, is_served
@@ -24,13 +23,10 @@ def seconds(text: str) -> int:
 
 
 def folder(text: str) -> Path:
-    if "://" in text or not text:
-        raise ArgumentTypeError("expected the path of a folder")
-    path = Path(text).expanduser().resolve()
-    existing = next(one for one in (path, *path.parents) if os.path.exists(one))
-    if not existing.is_dir():
-        raise ArgumentTypeError(f"{existing} is a file; give the path of a folder")
-    return path
+    try:
+        return parse_folder(text)
+    except InputError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def target(text: str) -> Target:

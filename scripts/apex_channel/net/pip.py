@@ -68,9 +68,15 @@ class Pip:
         return [Torch(Version(one), python, index) for one, python in pairs]
 
     def install(self, prefix: Path, arguments: Iterable[str], log: Path | None) -> None:
-        """By a conda environment's own pip, since the driver's does not run on every Python."""
+        """By a conda environment's own pip, since the driver's does not run on every Python.
+
+        A folder that does not hold a Python is filled as a --target.
+        """
+        prefix.mkdir(exist_ok=True)
         python, is_conda = prefix / "bin" / "python", (prefix / "conda-meta").is_dir()
         pip = [str(python), "-s", "-m", "pip"] if is_conda else [*PIP, f"--python={python}"]
+        if not is_conda and not python.exists():
+            pip, arguments = [*PIP], [f"--target={prefix}", *arguments]
         with scratch_folder(prefix) as scratch:  # /tmp is often too small for PyTorch.
             variables = self._variables | {"TMPDIR": str(scratch)}
             command = [*pip, "install", *INSTALLING, *arguments]

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import rattler
@@ -19,6 +20,7 @@ from apex_channel.net.credentials import scrub
 from apex_channel.net.network import UPSTREAM_CHANNEL, Access, Network
 from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import locked
+from apex_channel.util.platforms import FOREIGN_GLIBC, NATIVE
 from apex_channel.util.processes import POLL_SECONDS
 
 Machine = list[rattler.GenericVirtualPackage]
@@ -36,11 +38,15 @@ def this_machine() -> Machine:
 
 def with_cuda_driver(machine: Machine, version: str | None) -> Machine:
     """The same machine with a driver for that CUDA version, or with none."""
-    others = [package for package in machine if not package.name.normalized.startswith("__cuda")]
+    return _with(machine, "__cuda", version)
+
+
+def _with(machine: Machine, name: str, version: str | None) -> Machine:
+    others = [package for package in machine if not package.name.normalized.startswith(name)]
     if version is None:
         return others
-    name = rattler.PackageName("__cuda")
-    return [*others, rattler.GenericVirtualPackage(name, rattler.Version(version), "0")]
+    parts = rattler.PackageName(name), rattler.Version(version), "0"
+    return [*others, rattler.GenericVirtualPackage(*parts)]
 
 
 def cuda_driver(machine: Machine) -> str | None:
@@ -81,36 +87,42 @@ class Solver:
         self._connection: tuple[rattler.Client, rattler.Gateway] | None = None
 
     def solve(
-        self, specs: Iterable[str], machine: Machine, first: Sequence[Path | str] = ()
+        self,
+        specs: Iterable[str],
+        machine: Machine,
+        first: Sequence[Path | str] = (),
+        platform: str = NATIVE,
     ) -> list[rattler.RepoDataRecord]:
         """Takes each package from the channel folders or URLs `first`, or else from upstream."""
         channels = [one.as_uri() if isinstance(one, Path) else one for one in first]
         channels.append(self.network.channel)
         # Given as text, a spec is parsed more strictly than the builder does it.
         parsed = [rattler.MatchSpec(spec) for spec in specs]
-        _, gateway = self._connect()
+        if platform != NATIVE:
+            machine = _with(_with(machine, "__archspec", None), "__glibc", FOREIGN_GLIBC)
+        gateway, subdirs = self._connect()[1], _subdirs(platform, "noarch")
         try:
-            return asyncio.run(rattler.solve(channels, parsed, gateway, virtual_packages=machine))
+            return asyncio.run(
+                rattler.solve(channels, parsed, gateway, subdirs, virtual_packages=machine)
+            )
         except SolverError as error:
             reason = str(error).removeprefix("Cannot solve the request because of: ")
             raise Unsolvable(reason.strip()) from error
         except GatewayError as error:
             raise self._unreachable(error) from error
 
-    def records(self, name: str) -> list[rattler.RepoDataRecord]:
-        """Every build of a package that upstream lists for this platform."""
-        platforms = [rattler.Platform.current()]
+    def records(self, name: str, platform: str) -> list[rattler.RepoDataRecord]:
+        """Every build of a package that upstream lists."""
         _, gateway = self._connect()
-        request = gateway.query([self.network.channel], platforms, [name], recursive=False)
+        request = gateway.query([self.network.channel], _subdirs(platform), [name], recursive=False)
         try:
             return [record for found in asyncio.run(request) for record in found]
         except GatewayError as error:
             raise self._unreachable(error) from error
 
-    def channel_records(self, url: str) -> list[rattler.RepoDataRecord]:
+    def channel_records(self, url: str, *subdirs: str) -> list[rattler.RepoDataRecord]:
         """All that a channel lists at this moment. Later solves see the same."""
-        platforms = [rattler.Platform.current(), rattler.Platform("noarch")]
-        _, gateway = self._connect()
+        gateway, platforms = self._connect()[1], _subdirs(*subdirs)
         gateway.clear_repodata_cache(url, clear_disk=True)
         try:
             names = [name.normalized for name in asyncio.run(gateway.names([url], platforms))]
@@ -171,6 +183,10 @@ class Solver:
             "Check the network, and the settings for mirrors, proxies and certificates. Then run "
             "again."
         )
+
+
+def _subdirs(*names: Any) -> list[rattler.Platform]:
+    return [rattler.Platform(name) for name in names]
 
 
 def cache_turn(cache: Path) -> AbstractContextManager[None]:

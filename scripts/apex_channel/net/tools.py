@@ -15,6 +15,7 @@ from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import is_made, locked, remade, scratch_folder
 from apex_channel.util.layout import tools_folder
 from apex_channel.util.memo import Memo
+from apex_channel.util.platforms import NATIVE, X86
 from apex_channel.util.processes import Command, ask
 
 # As in pixi.toml. A newer rattler-build is accepted from PATH.
@@ -34,11 +35,17 @@ class Tools:
         """rattler-build itself, or the bin/ of another builder's environment."""
         return self._found.recall(name, lambda: self._find(name))
 
-    def rattler_build(self, config: Path, output: Path) -> tuple[Command, dict[str, str]]:
+    def rattler_build(
+        self, config: Path, output: Path, platform: str
+    ) -> tuple[Command, dict[str, str]]:
         """The start of a command that renders or builds, and its variables."""
         program = self.program(RATTLER_BUILD)
         command: Command = [program, "build", f"--variant-config={config}"]
-        command += [f"--output-dir={output}", "--package-format=conda"]
+        command += [
+            f"--output-dir={output}",
+            f"--target-platform={platform}",
+            "--package-format=conda",
+        ]
         command += ["--log-style=simple", "--color=never", "--wrap-log-lines=false"]
         command += ["--experimental"]  # For load_from_file.
         # It calls patchelf, which is installed beside it.
@@ -52,8 +59,8 @@ class Tools:
                 return Path(on_path).absolute()
             return self._fetch(name) / "bin" / name
         is_checkout = all((SOURCES / file).is_file() for file in ("scripts/pixi", "pixi.toml"))
-        # pixi cannot take a folder as a mirror.
-        can_ask = is_checkout and self.solver.network.mirrors[0].scheme != "file"
+        # pixi.toml has one platform, and pixi cannot take a folder as a mirror.
+        can_ask = is_checkout and NATIVE == X86 and self.solver.network.mirrors[0].scheme != "file"
         return (self._ask_pixi(name) if can_ask else self._fetch(name)) / "bin"
 
     def _ask_pixi(self, name: str) -> Path:

@@ -17,9 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rattler import Platform
-
-from apex_channel.channel.packages import spec_name
+from apex_channel.channel.packages import NOARCH, spec_name
 from apex_channel.channel.variant import Variant
 from apex_channel.net.tools import RATTLER_BUILD
 from apex_channel.plan.inputs import Inputs
@@ -28,6 +26,7 @@ from apex_channel.plan.renders import Renderer
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import display
 from apex_channel.util.memo import fingerprint
+from apex_channel.util.platforms import X86
 
 DIGEST_LENGTH = 8
 
@@ -139,7 +138,11 @@ def _make_builds(
         texts = [text.replace(_placeholder(need.name), need.digest) for text in texts]
     compiled_against = _required(recipes, "build", "host")
     content = [*texts, inputs, [need.digest for need in needs if need.name in compiled_against]]
-    builder = renderer.builder
+    builder, subdir = (
+        renderer.builder,
+        NOARCH if recipes[0]["build"].get("noarch") else variant.platform,
+    )
+    content += [] if subdir in (NOARCH, X86) else [subdir]
     digest = _digest(content if builder == RATTLER_BUILD else [*content, builder])
     digests = {need.name: need.digest for need in needs} | {name: digest}
     for text in texts:
@@ -148,7 +151,7 @@ def _make_builds(
             name=name,
             version=recipe["package"]["version"],
             string=recipe["build"]["string"],
-            subdir="noarch" if recipe["build"].get("noarch") else str(Platform.current()),
+            subdir=subdir,
             digest=digest,
             recipe=folder,
             inputs=renderer.loaded(folder) | inputs,

@@ -29,7 +29,9 @@ class Shard:
     def plans(self, plans: list[VariantPlan]) -> list[VariantPlan]:
         """Unavailable variants are dealt too: shards that see different channels still agree."""
         ids = self.take([plan.id for plan in plans if not plan.is_toolkit_only])
-        return [plan for plan in plans if plan.variant.id in ids]
+        return [
+            plan for plan in plans if (plan.variant.id if plan.is_toolkit_only else plan.id) in ids
+        ]
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,15 @@ class SharedJob:
     def artifact(self) -> str:
         return f"shared-{self.builds[0].name}-{self.builds[0].digest}"
 
+    @property
+    def platform(self) -> str:
+        """Where it runs."""
+        return self.users[0].variant.platform
+
     def plans(self) -> list[VariantPlan]:
         """One that only builds, then those of toolkits that no variant's job would audit."""
         downloads = {name: one for plan in self.users for name, one in plan.build_downloads.items()}
-        variant = self.builds[0].variant
+        variant = self.users[0].variant
         building = VariantPlan(variant, self.builds, None, {}, downloads, is_toolkit_only=True)
         return [building, *(plan for plan in self.users if plan.is_toolkit_only)]
 
@@ -92,10 +99,14 @@ def find_job(jobs: list[SharedJob], build_id: str) -> SharedJob:
 
 
 def github_matrices(plans: list[VariantPlan]) -> dict[str, object]:
-    """The values of `strategy.matrix` for the two stages of a workflow."""
+    """The values of `strategy.matrix` for the stages of a workflow."""
     jobs = shared_jobs(plans)
     variants = [
-        {"id": plan.id, "artifacts": _pattern([job for job in jobs if plan in job.users])}
+        {
+            "id": plan.id,
+            "artifacts": _pattern([job for job in jobs if plan in job.users]),
+            "platform": plan.variant.platform,
+        }
         for plan in plans
         if plan.available and not plan.is_toolkit_only
     ]
@@ -106,10 +117,10 @@ def github_matrices(plans: list[VariantPlan]) -> dict[str, object]:
             f"a matrix would have {most} jobs, and GitHub allows {MAX_GITHUB_JOBS}. "
             "Choose fewer variants with --only."
         )
-    return {
-        "shared": {"include": [{"id": job.id, "artifact": job.artifact} for job in jobs]},
-        "variants": {"include": variants},
-    }
+    shared = [{"id": job.id, "artifact": job.artifact, "platform": job.platform} for job in jobs]
+    platforms = [{"platform": name} for name in dict.fromkeys(one["platform"] for one in variants)]
+    matrices = {"shared": shared, "variants": variants, "platforms": platforms}
+    return {name: {"include": cells} for name, cells in matrices.items()}
 
 
 def _pattern(jobs: list[SharedJob]) -> str:

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from rattler import Platform, RepoDataRecord
+from rattler import RepoDataRecord
 
 from apex_channel.net.solver import Machine, Solver, Unsolvable
 from apex_channel.util.memo import Memo
+from apex_channel.util.platforms import NATIVE
 
 PYTORCH = "pytorch"
 
@@ -29,34 +30,35 @@ class Upstream:
         self._solver = solver
         self._memo = memo
 
-    def solve(self, specs: list[str], machine: Machine) -> Solution:
+    def solve(self, specs: list[str], machine: Machine, platform: str = NATIVE) -> Solution:
         if not specs:
             return Solution(None, {}, None)
         specs = sorted(set(specs))
-        key = self._key("solve", specs, sorted(map(str, machine)))
-        return Solution(*self._memo.recall(key, lambda: self._solve(specs, machine)))
+        key = self._key("solve", specs, sorted(map(str, machine)), platform)
+        return Solution(*self._memo.recall(key, lambda: self._solve(specs, machine, platform)))
 
-    def pytorch_builds(self) -> Listing:
+    def pytorch_builds(self, platform: str) -> Listing:
         listing: Listing = {}
-        for minor, flavour, python in self._memo.recall(self._key("list"), self._list):
+        key = self._key("list", platform)
+        for minor, flavour, python in self._memo.recall(key, lambda: self._list(platform)):
             listing.setdefault((minor, flavour), set()).update([python] if python else [])
         return listing
 
     def _key(self, *question: object) -> object:
-        return [self._solver.fingerprint, str(Platform.current()), *question]
+        return [self._solver.fingerprint, NATIVE, *question]
 
     def _solve(
-        self, specs: list[str], machine: Machine
+        self, specs: list[str], machine: Machine, platform: str
     ) -> tuple[str | None, Downloads, str | None]:
         try:
-            records = self._solver.solve(specs, machine)
+            records = self._solver.solve(specs, machine, platform=platform)
         except Unsolvable as error:
             return str(error), {}, None
         return None, downloads_of(records), python_of(records)
 
-    def _list(self) -> list[tuple[str, str, str]]:
+    def _list(self, platform: str) -> list[tuple[str, str, str]]:
         found = set()
-        for record in self._solver.records(PYTORCH):
+        for record in self._solver.records(PYTORCH, platform):
             if flavour := re.match(r"cpu|[a-z]+[0-9]+", record.build):
                 tag = re.search(r"py([0-9])([0-9]+)", record.build)
                 minor = _minor(record)

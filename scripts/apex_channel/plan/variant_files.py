@@ -7,10 +7,11 @@ from pathlib import Path
 from packaging.version import Version
 from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 
-from apex_channel.channel.variant import CUDA, ROCM, Variant, named_version
+from apex_channel.channel.variant import CUDA, PLATFORM, ROCM, Variant, named_version
 from apex_channel.util.errors import InputError, did_you_mean
 from apex_channel.util.files import display
 from apex_channel.util.layout import Project
+from apex_channel.util.platforms import ARM, MACHINES
 from apex_channel.util.yaml_file import UNREADABLE, YamlFile, is_null
 
 # The form that a key's values must have, and an example of it.
@@ -19,6 +20,7 @@ FORMS = {
     "pytorch": (r"[1-9][0-9]*\.(0|[1-9][0-9]*)", "2.10"),
     "cuda_compiler_version": (r"[0-9]+\.[0-9]+", "12.9"),
     "rocm_version": (r"[0-9]+\.[0-9]+", "6.3"),
+    PLATFORM: ("|".join(MACHINES), ARM),
 }
 REQUIRED_KEYS = ("toolkit", "pytorch")
 # What a recipe's compiler() and stdlib() read.
@@ -50,9 +52,9 @@ def load_variants(project: Project) -> list[Variant]:
         if path.suffix.lower() not in (".yaml", ".yml") or path.name.startswith("."):
             continue
         for variant in read_variant_file(path, known_keys):
-            if (origin := origins.setdefault(variant.toolkit, path)) != path:
+            if (origin := origins.setdefault(variant.toolkit_id, path)) != path:
                 raise InputError(
-                    f'{display(path)}: the toolkit "{variant.toolkit}" is already described by '
+                    f'{display(path)}: the toolkit "{variant.toolkit_id}" is already described by '
                     f"{display(origin)}. Rename one of them, or merge the files."
                 )
             variants.append(variant)
@@ -128,6 +130,8 @@ def _conflicts(lists: Mapping[str, list[str]]) -> Iterator[Conflict]:
             yield key, 0, f'the toolkit "{toolkit}" cannot have "{key}". {remedy}'
     if CUDA in lists and ROCM in lists:
         yield ROCM, 0, "a toolkit is CUDA or ROCm, not both. Put each in a file of its own."
+    if ROCM in lists and lists.get(PLATFORM) == [ARM]:
+        yield PLATFORM, 0, "PyTorch has no ROCm build for Arm. Remove the line."
     if own_key:
         yield from _version_conflicts(lists, own_key, named)
         if own_key == CUDA:

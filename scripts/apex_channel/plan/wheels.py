@@ -36,7 +36,7 @@ class WheelPlan(VariantPlan):
 
     @property
     def id(self) -> str:
-        return self.variant.toolkit
+        return self.variant.toolkit_id
 
     @property
     def parts(self) -> list[Build]:
@@ -51,14 +51,13 @@ def select_toolkits(
     variants: list[Variant], patterns: Sequence[str], machine: Machine
 ) -> list[Variant]:
     """One variant of each toolkit that a glob matches, by its name or by a variant's id."""
-    toolkits = {variant.toolkit: variant for variant in variants}
-    chosen = set() if patterns else set(toolkits)
-    for pattern in patterns:
+    toolkits, chosen = {variant.toolkit_id: variant for variant in variants}, set[str]()
+    for pattern in patterns or ["*"]:
         if pattern == AUTO:
-            usable = [v for v in variants if not v.rocm and runs_on(v, machine)]
-            matches = {v.toolkit for v in sorted(usable, key=lambda v: v.rank)[-1:]}
+            usable = [v for v in variants if v.is_native and not v.rocm and runs_on(v, machine)]
+            matches = {v.toolkit_id for v in sorted(usable, key=lambda v: v.rank)[-1:]}
         else:
-            matches = {v.toolkit for v in variants if v.matches(pattern)}
+            matches = {v.toolkit_id for v in variants if v.matches(pattern)}
         if not matches:
             raise InputError(
                 f'--only "{pattern}" matches no toolkit.{did_you_mean(pattern, toolkits)} '
@@ -97,6 +96,9 @@ class WheelPlanner:
                 f"{variant.toolkit} wheel is made of: {' or '.join(MODULES)}, {HOST[0]}, and for a "
                 f"GPU {KERNELS[0]}. Check --project."
             )
+        if not variant.is_native:
+            remedy = f"Run this on {variant.platform}, or use build-all, which emulates a part."
+            return replace(plan, obstacle=f"the whole suite would take hours under qemu. {remedy}")
         if not (plan := self.planner.with_build_downloads(plan)).available:
             return plan
         offered = self._offered(variant)

@@ -46,15 +46,15 @@ class CondaSolve:
     builds: Sequence[Build] = ()
 
     def install(self, prefix: Path, log: Path) -> None:
-        solver, builds = self.queue.run.solver, list(self.builds)
+        solver, builds, platform = self.queue.run.solver, list(self.builds), self.variant.platform
         first = [self.queue.stage(builds, prefix.parent)] if builds else []
         # A CUDA variant is tested without a driver too. Its GPU tests then skip themselves.
         machine = with_cuda_driver(solver.machine, self.variant.cuda)
         chosen = {build.name: build.spec for build in installed(builds)}
         for other in builds:  # An alternative must solve too.
             if chosen.get(other.name, other.spec) != other.spec:
-                solver.solve((chosen | {other.name: other.spec}).values(), machine, first)
-        records = solver.solve([*chosen.values(), *self.specs], machine, first)
+                solver.solve((chosen | {other.name: other.spec}).values(), machine, first, platform)
+        records = solver.solve([*chosen.values(), *self.specs], machine, first, platform)
         CondaInstall(solver, records).install(prefix, log)
 
 

@@ -68,7 +68,7 @@ def gpu_signs(variant: Variant, machine: Machine) -> list[str]:
     if variant.rocm:
         return [str(device) for device in Path("/dev").glob("kfd")]
     drivers = [str(package) for package in machine if package.name.normalized == "__cuda"]
-    if not variant.cuda or not drivers:
+    if not (variant.cuda and drivers and variant.is_native):
         return []
     devices = sorted(map(str, Path("/dev").glob("nvidia[0-9]*")))
     return [*drivers, *devices, os.environ.get("CUDA_VISIBLE_DEVICES", "all")]

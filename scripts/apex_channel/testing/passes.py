@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from apex_channel.build.store import Artifact, Store, audit_digest
-from apex_channel.channel.catalog import Entry, make_entry, make_trial, timestamp
+from apex_channel.channel.catalog import EMULATED, Entry, make_entry, make_trial, timestamp
 from apex_channel.testing.machine import Host
 from apex_channel.testing.outcome import Check, Outcome
 from apex_channel.util.junit import Tally
@@ -61,24 +61,19 @@ class Passes:
 
     def entry(self, outcome: Outcome) -> Entry:
         """Of a variant that passed. A package that only served a build is no part of it."""
-        trials = []
+        trials, by = [], "build-all" if outcome.plan.variant.is_native else EMULATED
         for check in outcome.checks:
             record = self._records.get(self._key(outcome, check))
             gpu, date = record["gpu"], record["date"]
-            trials.append(make_trial("build-all", check.python, gpu, date, check.tests, True))
+            trials.append(make_trial(by, check.python, gpu, date, check.tests, True))
         files = [build.file for build in outcome.plan.builds if build.file in outcome.hashes]
         return make_entry(outcome.plan.id, {file: outcome.hashes[file] for file in files}, trials)
 
     def _key(self, outcome: Outcome, check: Check) -> object:
-        builds = [
-            [
-                self._store.artifact(b).sha256,
-                b.promises,
-                [[t.script, t.requirements] for t in b.tests],
-            ]
-            for b in outcome.plan.builds
-        ]
-        return [outcome.plan.id, check.python, builds, audit_digest()]
+        plan = outcome.plan
+        builds = [[self._store.artifact(build).sha256, build.promises] for build in plan.builds]
+        tests = [[test.script, test.requirements] for _, test in plan.tests]
+        return [plan.id, plan.variant.is_native, check.python, builds, tests, audit_digest()]
 
 
 def _is_about(record: dict[str, Any], check: Check) -> bool:

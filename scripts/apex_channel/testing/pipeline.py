@@ -15,11 +15,12 @@ from apex_channel.channel import outputs
 from apex_channel.channel.upload import upload
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.plan.recipes import installed
+from apex_channel.testing.emulation import emulation
 from apex_channel.testing.installers import CondaSolve
 from apex_channel.testing.machine import gpu_signs
 from apex_channel.testing.outcome import FAILURES, Check, Outcome, Result
 from apex_channel.testing.passes import Passes
-from apex_channel.testing.runner import Job, Runner
+from apex_channel.testing.runner import Job, Runner, install
 from apex_channel.util.errors import AuditError, PublishError, SuiteError
 
 
@@ -89,10 +90,14 @@ class Pipeline:
             raise AuditError("\n".join(["the audit found:", *faults]))
         if plan.is_toolkit_only:
             return
-        if not (scripts := [(b.name, test.script) for b in plan.builds for test in b.tests]):
+        if not (scripts := [(name, test.script) for name, test in plan.tests]):
             raise SuiteError(
                 f"no test ran: no recipe of {plan.id} has one. Add a `script` under `tests:`."
             )
+        assert runner.log
+        install(
+            emulation(self.run, plan), runner.prefix, runner.log
+        )  # It hides programs from the audit.
         runner.run_tests(scripts)
 
     def _publish(self, passed: list[Outcome], force: bool) -> None:

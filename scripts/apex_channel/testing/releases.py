@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,13 @@ from rattler import RepoDataRecord
 from rattler.package_streaming import PackageArchive
 from ruamel.yaml import YAML, YAMLError
 
-from apex_channel.channel.packages import Dependencies, best_add_ons, is_package
+from apex_channel.channel.packages import (
+    NOARCH,
+    Dependencies,
+    best_add_ons,
+    by_platform,
+    is_package,
+)
 from apex_channel.channel.targets import Target
 from apex_channel.channel.variant import Variant, variant_of
 from apex_channel.net.solver import Solver
@@ -18,6 +25,7 @@ from apex_channel.plan.recipes import RecipeTest
 from apex_channel.util.errors import SuiteError, UnavailableError
 from apex_channel.util.files import scratch_folder, sha256
 from apex_channel.util.memo import Memo
+from apex_channel.util.platforms import MACHINES, NATIVE
 
 RATTLER_TESTS = "info/tests/tests.yaml"
 CONDA_TEST = "info/test/run_test.sh"
@@ -44,27 +52,33 @@ class Releases:
     def __init__(self, target: Target, solver: Solver) -> None:
         self.target = target
         self._solver = solver
-        self._records = solver.channel_records(target.url)
+        self._records = solver.channel_records(target.url, NATIVE, NOARCH)
+        with suppress(UnavailableError):  # A public bucket refuses an index that it lacks.
+            self._records += solver.channel_records(target.url, *MACHINES.keys() - {NATIVE})
         self._names = {record.name.normalized for record in self._records}
         self._tests = Memo()
 
     def all(self) -> list[Release]:
+        """Those of this machine's platform."""
+        by_file = {_file(one): one for one in self._records if is_package(_file(one))}
+        own = by_platform({f: json.loads(one.to_json()) for f, one in by_file.items()}).get(
+            NATIVE, {}
+        )
         newest: dict[str, tuple[Variant, dict[str, RepoDataRecord]]] = {}
-        for record in sorted(self._records, key=_preference):
-            if variant := variant_of(record.build):
+        for record in sorted((by_file[file] for file in own), key=_preference):
+            if variant := variant_of(record.build, NATIVE):
                 newest.setdefault(variant.id, (variant, {}))[1][record.name.normalized] = record
         if not newest:
             raise UnavailableError(
-                f"{self.target.name} lists no variant: no build string there starts like "
+                f"{self.target.name} lists no variant for {NATIVE}: no build string there starts like "
                 "cuda129_pytorch210. Check --channel, or publish to it first."
             )
-        by_file = {_file(one): one for one in self._records if is_package(_file(one))}
-        graph = Dependencies({f: json.loads(one.to_json()) for f, one in by_file.items()})
+        graph = Dependencies(own)
         add_ons = graph.add_ons()
         releases = []
         for variant, named in newest.values():
             # A later release may require a name that was the variant's own in an earlier one.
-            files = [file for file in map(_file, named.values()) if file in by_file]
+            files = map(_file, named.values())
             needed = [by_file[need] for file in files for need in graph.closure(file)]
             packages = [
                 one

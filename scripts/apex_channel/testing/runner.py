@@ -86,6 +86,14 @@ class Runner:
             )
 
 
+def install(installers: Iterable[Installer], prefix: Path, log: Path) -> None:
+    try:
+        for installer in installers:
+            installer.install(prefix, log)
+    except UnavailableError as error:
+        raise SuiteError(f"the packages do not install: {error}") from error
+
+
 @dataclass(frozen=True)
 class Job:
     """Fills in a check."""
@@ -106,10 +114,6 @@ class Job:
 
     def perform(self, run: Run, _jobs: int = 1) -> None:
         with run.step(self.title, self.log_name, self.check) as (scratch, log):
-            try:
-                for installer in self.installers:
-                    installer.install(scratch / "env", log)
-            except UnavailableError as error:
-                raise SuiteError(f"the packages do not install: {error}") from error
+            install(self.installers, scratch / "env", log)
             limit, tally = run.test_timeout, self.check.tests
             self.examine(Runner(scratch / "env", scratch, log, limit, self.variables, tally))

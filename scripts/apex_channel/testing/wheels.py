@@ -18,11 +18,12 @@ from apex_channel.channel import passed_wheels
 from apex_channel.channel.passed_wheels import offer_wheel
 from apex_channel.channel.upload import upload
 from apex_channel.channel.variant import Variant
-from apex_channel.channel.wheels import toolkit_of
+from apex_channel.channel.wheels import id_of
 from apex_channel.net.pip import Pip, Torch
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.plan.upstream import PYTORCH
 from apex_channel.plan.wheels import KERNELS, WheelPlan, runs_on
+from apex_channel.testing.emulation import emulation
 from apex_channel.testing.installers import CondaSolve, PipInstall, Venv
 from apex_channel.testing.machine import gpu_signs
 from apex_channel.testing.outcome import FAILURES, Check, Outcome, Result
@@ -68,12 +69,14 @@ class WheelPipeline(Pipeline):
         """Empty if the recipes are not those of apex, or none of their variants was published."""
         pairs = list(self._choose(variants))
         outcomes = self._make([plan for plan, _ in pairs])
-        for_cpu = [variant for plan, variant in pairs if not plan.part(KERNELS)]
+        for_cpu = {own.variant.platform: own for plan, own in pairs if not plan.part(KERNELS)}
         steps: list[Step] = []
         for (plan, own), outcome in zip(pairs, outcomes, strict=True):
             # With no GPU a CPU PyTorch will do. A CUDA one is large, and may have left the cache.
             is_idle = plan.variant.cuda and not self._gpus(plan)
-            steps += self._check(outcome, for_cpu[0] if for_cpu and is_idle else own)
+            steps += self._check(
+                outcome, for_cpu.get(own.variant.platform, own) if is_idle else own
+            )
         self.run.perform(steps)
         for (plan, _), outcome in zip(pairs, outcomes, strict=True):
             self._conclude(plan, outcome)
@@ -87,8 +90,8 @@ class WheelPipeline(Pipeline):
 
     def _choose(self, variants: list[Outcome]) -> Iterator[tuple[WheelPlan, VariantPlan]]:
         """Of each toolkit the variant that was tested last, whose packages are in the cache."""
-        for toolkit in dict.fromkeys(one.plan.variant.toolkit for one in variants):
-            own = [one for one in variants if one.plan.variant.toolkit == toolkit]
+        for toolkit in dict.fromkeys(one.plan.variant.toolkit_id for one in variants):
+            own = [one for one in variants if one.plan.variant.toolkit_id == toolkit]
             published = [one for one in own if one.result == Result.PUBLISHED and one.plan.pythons]
             failed = [one for one in own if one.result in FAILURES]
             last = max(published or failed, key=_order_of_testing, default=None)
@@ -114,11 +117,12 @@ class WheelPipeline(Pipeline):
         packages = [package.rsplit("-", 2) for package in host.environments[python]]
         torch = next((one[1] for one in packages if one[0] == PYTORCH), host.variant.pytorch)
         specs = ["pip", *("{} =={} {}".format(*package) for package in packages)]
+        about = {"by": "build-all", "variant": host.id, "torch": torch}
         job = Job(
             f"test the {name} wheel beside the PyTorch of {host.id}",
             f"wheel-{name}-check",
-            Check(python, {"by": "build-all", "variant": host.id, "torch": torch}),
-            [CondaSolve(self.queue, host.variant, specs)],
+            Check(python, about if host.variant.is_native else about | {"emulator": "qemu"}),
+            [CondaSolve(self.queue, host.variant, specs), *emulation(self.run, host)],
             partial(_examine, outcome.plan.variant, SMOKE),
             host.environments[python],
         )
@@ -209,7 +213,7 @@ class WheelPipeline(Pipeline):
             )
             otherwise = Result.AUDITED
         for outcome in passed:
-            if outcome.plan.id not in map(toolkit_of, sent):
+            if outcome.plan.id not in (id_of(file).replace("-wheel", "") for file in sent):
                 outcome.result = otherwise
 
 

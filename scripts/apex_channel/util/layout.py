@@ -9,6 +9,7 @@ from pathlib import Path
 from apex_channel import SOURCES
 from apex_channel.util.errors import InputError
 from apex_channel.util.files import emptied, locked, scratch_folder
+from apex_channel.util.platforms import NATIVE, SUFFIXES
 
 CHANNEL_NAME, DEFAULT_OUTPUT = "apex-channel", "output"
 
@@ -91,4 +92,4 @@ def _user_cache() -> Path:
 def tools_folder() -> Path:
     """Where fetched programs are kept. scripts/pixi uses the same place."""
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
-    return Path(data) / "apex-channel"
+    return Path(data) / f"apex-channel{SUFFIXES.get(NATIVE, '')}"  # Platforms may share a home.

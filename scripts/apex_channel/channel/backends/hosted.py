@@ -21,6 +21,7 @@ from apex_channel.net import credentials
 from apex_channel.net.credentials import Login, quoted
 from apex_channel.net.network import Network
 from apex_channel.util.errors import CredentialError, InputError, PublishError
+from apex_channel.util.platforms import ARM
 
 MAX_REDIRECTS = 10
 # What a server may answer to a name that is taken. Artifactory calls it a lack of permission.
@@ -98,7 +99,8 @@ class Remote(Channel):
     def _index(self) -> Records:
         records: Records = {}
         for subdir in reversed(SUBDIRS):
-            reply = self.request("GET", self.file_url(f"{subdir}/{INDEX}"), expect=[404])
+            absent = [403, 404] if subdir == ARM else [404]  # A public bucket gives the first.
+            reply = self.request("GET", self.file_url(f"{subdir}/{INDEX}"), expect=absent)
             if reply.is_success:
                 if (content := parse_index(reply.content)) is None:
                     raise self.error(reply)
