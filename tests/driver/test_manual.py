@@ -20,7 +20,7 @@ TASKS = {
     for name, task in table.get("tasks", {}).items()
 }
 # The toolkit that CONTRIBUTING.md adds.
-IMAGINED = {"cuda132"}
+IMAGINED = {"cuda134"}
 
 
 def shown(page):
