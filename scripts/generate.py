@@ -35,6 +35,7 @@ GENERATIONS = {
 }
 # The first driver for each major version of CUDA.
 DRIVERS = {12: 525, 13: 580}
+OLDEST_HIP = 6  # As in python/apex/_fit.py.
 
 
 def generate(project: Project) -> dict[Path, str]:
@@ -90,7 +91,8 @@ def _row(variant: Variant) -> str:
         if codes := sorted(map(int, re.findall(r"[0-9]+", gpus))):
             gpus = " to ".join(dict.fromkeys(map(_capability, (codes[0], codes[-1]))))
     elif variant.rocm:
-        driver = f"ROCm {variant.rocm}"
+        majors = map(str, range(OLDEST_HIP, Version(variant.rocm).major + 1))
+        driver = f"PyTorch's HIP {' or '.join(majors)}"
     glibc = variant.values.get("c_stdlib_version", "")
     return f"| `{variant.toolkit}` | {gpus} | {driver} | {glibc} |"
 

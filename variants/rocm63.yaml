@@ -11,7 +11,7 @@ rocm_device_libs_version: ["6.4.3"]
 # mirror does. This triton carries those of HIP 6.2.
 hip_headers: ["triton 3.3.0.*"]
 
-# clang takes the C++ library from this gcc. The HIP runtime does not link against an older one.
+# clang takes the C++ library from this gcc.
 cxx_compiler_version: ["14"]
 c_stdlib: [sysroot]
 c_stdlib_version: ["2.28"]

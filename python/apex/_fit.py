@@ -11,6 +11,7 @@ from apex import _build
 
 CPU_LIBRARY, GPU_LIBRARY, BINDING = "libapex-cpu.so.1", "libapex.so.1", "libapex-binding.so"
 OLDEST_TORCH = "2.1"
+OLDEST_HIP = 6
 
 
 class Torch(NamedTuple):
@@ -54,14 +55,15 @@ def other_backend(torch: Torch, build: _build.Build | None) -> str | None:
     """Say why this build cannot serve the GPUs of this PyTorch, if that is so.
 
     A CPU build on either side still serves CPU tensors. Any two versions of CUDA go together,
-    since cudart is linked statically; the HIP runtime is not.
+    since cudart is linked statically. The HIP runtime is PyTorch's, and a build knows what it needs
+    of that to be alike from HIP 6 up to its own major version.
     """
     if not build or build.backend == "cpu" or not (torch.cuda or torch.hip):
         return None
     if build.backend == "cuda" and not torch.hip:
         return None
     major = numbers(build.toolkit_version or "")[:1]
-    if build.backend == "rocm" and torch.hip and numbers(torch.hip)[:1] == major:
+    if build.backend == "rocm" and (OLDEST_HIP,) <= numbers(torch.hip or "")[:1] <= major:
         return None
     own = f"{'CUDA' if build.backend == 'cuda' else 'ROCm'} {build.toolkit_version}"
     other = f"ROCm {torch.hip}" if torch.hip else f"CUDA {torch.cuda}"

@@ -3,7 +3,7 @@
 {% set digest = environ.get("DIGEST_APEX_ROCM", "local") %}
 {% set kernels_digest = environ.get("DIGEST_LIBAPEX", "local") %}
 {% set cpu_digest = environ.get("DIGEST_LIBAPEX_CPU", "local") %}
-{% set number = toolkit[4:] | int if toolkit[:4] == "rocm" else 0 %}
+{% set number = rocm_version | string | replace(".", "") | int if toolkit[:4] == "rocm" else 0 %}
 {% set aliases = "_pytorch27_pytorch28_pytorch29" if toolkit == "rocm63" else "" %}
 
 package:

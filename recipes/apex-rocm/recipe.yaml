@@ -5,8 +5,8 @@ context:
   digest: ${{ env.get("DIGEST_APEX_ROCM", default="local") }}
   kernels_digest: ${{ env.get("DIGEST_LIBAPEX", default="local") }}
   cpu_digest: ${{ env.get("DIGEST_LIBAPEX_CPU", default="local") }}
-  # Solvers prefer the higher number, so the newest ROCm wins.
-  number: ${{ toolkit[4:] | int if toolkit[:4] == "rocm" else 0 }}
+  # Solvers prefer the higher number, so the newest ROCm wins. Its build serves ROCm 6 too.
+  number: ${{ rocm_version | replace(".", "") | int if toolkit[:4] == "rocm" else 0 }}
   # Environment files select ROCm 6.3's build by these, as in "apex-rocm=*=*_pytorch28_*".
   aliases: ${{ "_pytorch27_pytorch28_pytorch29" if toolkit == "rocm63" else "" }}
   rocm: ${{ rocm_version if toolkit[:4] == "rocm" else "" }}

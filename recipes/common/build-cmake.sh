@@ -10,7 +10,7 @@ shift
 export LDFLAGS="${LDFLAGS:-} -Wl,-Map=%.linkmap"
 
 if [[ -n ${CCACHE_DIR:-} ]]; then
-    export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache
+    export CMAKE_{CXX,CUDA}_COMPILER_LAUNCHER=ccache
     # Each build has fresh environments in a folder of another name. Paths below that folder count
     # as relative, and the toolchain is known by the packages that it consists of.
     packages=$(cd "$BUILD_PREFIX/conda-meta" && printf '%s\n' *.json | sha256sum)

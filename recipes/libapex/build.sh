@@ -10,22 +10,28 @@ build_for_cuda() {
 }
 
 build_for_rocm() {
-    local runtime=("$PREFIX"/lib/libamdhip64.so.*.*.*) header
+    local header
     header=$(find "$BUILD_PREFIX" -path '*/include/hip/hip_runtime.h' -print -quit)
+    if [[ -z $header ]]; then
+        echo "error: no package has brought hip/hip_runtime.h. Correct hip_headers in the variant file."
+        exit 1
+    fi
     local flags=(
+        # conda's configuration of clang would add the build environment to the library's RPATH.
+        --no-default-config
+        # The first keeps clang from searching /opt for a ROCm.
         --rocm-path="$PREFIX"
         --rocm-device-lib-path="$BUILD_PREFIX/lib/amdgcn/bitcode"
-        --hip-version="${runtime[0]##*.so.}"
+        --hip-version="$ROCM_VERSION"
+        -D__HIP_PLATFORM_AMD__
         -isystem "${header%/hip/hip_runtime.h}"
         --sysroot="$CONDA_BUILD_SYSROOT"
         --gcc-install-dir="$(dirname "$("$CXX" -print-libgcc-file-name)")"
     )
     bash common/build-cmake.sh csrc/kernels \
-        -DCMAKE_HIP_COMPILER="$BUILD_PREFIX/bin/clang++" \
-        -DCMAKE_HIP_PLATFORM=amd \
-        -DCMAKE_HIP_COMPILER_ROCM_ROOT="$PREFIX" \
-        -DCMAKE_HIP_FLAGS="${flags[*]}" \
-        -DCMAKE_HIP_ARCHITECTURES="$GPU_ARCHITECTURES"
+        -DCMAKE_CXX_COMPILER="$BUILD_PREFIX/bin/clang++" \
+        -DCMAKE_CXX_FLAGS="${flags[*]}" \
+        -DHIP_ARCHITECTURES="$GPU_ARCHITECTURES"
 }
 
 "build_for_$GPU_BACKEND"

@@ -23,18 +23,16 @@ build:
     - GPU_ARCHITECTURES={{ cuda_architectures }}
     {% elif backend == "rocm" %}
     - GPU_ARCHITECTURES={{ hip_architectures }}
+    - ROCM_VERSION={{ rocm_version }}
     {% endif %}
     - CCACHE_DIR
   error_overlinking: true
-  missing_dso_whitelist:
-    - "**/libamdhip64.so*"
   ignore_run_exports:
     - cuda-version
     - libgcc
     - libgcc-ng
     - libstdcxx
     - libstdcxx-ng
-    - hip-runtime-amd
 
 requirements:
   build:
@@ -48,25 +46,20 @@ requirements:
     {% elif backend == "rocm" %}
     - clangxx {{ hip_clang_version }}.*
     - clang-tools {{ hip_clang_version }}.*
-    - compiler-rt {{ hip_clang_version }}.*
     - lld {{ hip_clang_version }}.*
     - llvm-tools {{ hip_clang_version }}.*
     - rocm-device-libs {{ rocm_device_libs_version }}.*
     - {{ hip_headers }}
-    {% endif %}
-  host:
-    {% if backend == "rocm" %}
-    - hip-runtime-amd {{ rocm_version }}.*
     {% endif %}
 
 test:
   requires:
     - python
     {% if backend == "rocm" %}
-    - hip-runtime-amd {{ rocm_version }}.*
+    - hip-runtime-amd 6.*
     {% endif %}
   commands:
-    - python -c "import ctypes, sys; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
+    - python -c "import ctypes, glob, sys; [ctypes.CDLL(hip, ctypes.RTLD_GLOBAL) for hip in glob.glob(sys.prefix + '/lib/libamdhip64.so.?')]; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
 
 about:
   summary: The GPU kernels of apex, behind a C ABI

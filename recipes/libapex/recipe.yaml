@@ -26,10 +26,10 @@ build:
     env:
       GPU_BACKEND: ${{ backend }}
       GPU_ARCHITECTURES: ${{ architectures }}
+      ROCM_VERSION: ${{ rocm_version if backend == "rocm" else "" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default="") }}
   dynamic_linking:
     overlinking_behavior: error
-    missing_dso_allowlist: ["**/libamdhip64.so*"]
 
 requirements:
   build:
@@ -45,15 +45,10 @@ requirements:
       then:
         - clangxx ${{ hip_clang_version }}.*
         - clang-tools ${{ hip_clang_version }}.*
-        - compiler-rt ${{ hip_clang_version }}.*
         - lld ${{ hip_clang_version }}.*
         - llvm-tools ${{ hip_clang_version }}.*
         - rocm-device-libs ${{ rocm_device_libs_version }}.*
         - ${{ hip_headers }}
-  host:
-    - if: backend == "rocm"
-      then:
-        - hip-runtime-amd ${{ rocm_version }}.*
   ignore_run_exports:
     by_name:
       # cudart and the C++ runtime are linked statically.
@@ -62,19 +57,18 @@ requirements:
       - libgcc-ng
       - libstdcxx
       - libstdcxx-ng
-      # PyTorch brings its own.
-      - hip-runtime-amd
 
 tests:
   - requirements:
       run:
         - python
+        # In place of PyTorch's runtime, one of the oldest major version that the library serves.
         - if: backend == "rocm"
           then:
-            - hip-runtime-amd ${{ rocm_version }}.*
+            - hip-runtime-amd 6.*
     script:
       # Without a GPU nothing else would load the library.
-      - python -c "import ctypes, sys; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
+      - python -c "import ctypes, glob, sys; [ctypes.CDLL(hip, ctypes.RTLD_GLOBAL) for hip in glob.glob(sys.prefix + '/lib/libamdhip64.so.?')]; assert ctypes.CDLL(sys.prefix + '/lib/libapex.so.1').apex_abi_version() == 1"
 
 about:
   summary: The GPU kernels of apex, behind a C ABI
@@ -85,10 +79,26 @@ extra:
   audit:
     gpu_code: ${{ architectures }}
     exports: ["apex_*"]
-    # The HIP runtime is the one that PyTorch has loaded.
+    # What the HIP library takes from the runtime that PyTorch has loaded; it links none. HIP 6 and 7
+    # both have these, with the same types.
     imports:
-      - ${{ "hip*" if backend == "rocm" else "" }}
-      - ${{ "__hip*" if backend == "rocm" else "" }}
-    provided_by_host:
-      - ${{ "libamdhip64.so." ~ (rocm_version | split("."))[0] if backend == "rocm" else "" }}
+      - __hipPopCallConfiguration
+      - __hipRegisterFatBinary
+      - __hipRegisterFunction
+      - __hipUnregisterFatBinary
+      - hipDeviceGetAttribute
+      - hipExtMallocWithFlags
+      - hipFree
+      - hipFuncSetAttribute
+      - hipGetDevicePropertiesR0600
+      - hipGetErrorString
+      - hipGetLastError
+      - hipIpcCloseMemHandle
+      - hipIpcGetMemHandle
+      - hipIpcOpenMemHandle
+      - hipLaunchKernel
+      - hipMemsetAsync
+      - hipOccupancyMaxActiveBlocksPerMultiprocessor
+      - hipSetDevice
+      - hipStreamSynchronize
     requires: [__glibc]

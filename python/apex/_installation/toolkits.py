@@ -22,7 +22,10 @@ PYPI_TORCH = [
 
 
 def catalog() -> list[Build]:
-    """Return the toolkits of variants/ in the solver's order, the default one first."""
+    """Return the toolkits of variants/ in the solver's order, the default one first.
+
+    Of those for ROCm the older comes first, so a PyTorch gets the one built with its own HIP.
+    """
     rows = json.loads(Path(__file__).with_name("toolkits.json").read_bytes())
     builds = [Build.of("conda", **row) for row in rows]
     builds.sort(key=lambda build: numbers(build.toolkit), reverse=True)

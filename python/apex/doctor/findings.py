@@ -161,6 +161,9 @@ class Examination:
             yield Finding("torch-mismatch", problem, mend())
         elif problem := other_backend(self.torch, env.build):
             yield Finding("torch-mismatch", problem, self.remedies.install())
+        elif env.backend == "rocm" and self.answers.get("hip_runtime", "not asked") is None:
+            problem = f"PyTorch {self.torch.version} is built for ROCm, but loads no HIP runtime"
+            yield Finding("torch-broken", f"{problem}, which apex takes from it.", mend())
         if env.intruding_torch and not self.is_torch_usable:
             second = env.torches[1]
             problem = f"PyTorch {copy.version} in {copy.path} hides {second.version} in"

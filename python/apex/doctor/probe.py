@@ -114,6 +114,8 @@ def stack() -> None:
         if os.path.exists(os.path.join(package, "_loader.py")):
             importlib.import_module("apex")
             tell("fast_path_off", importlib.import_module("apex._fast").off)
+            if torch.version.hip:
+                tell("hip_runtime", importlib.import_module("apex._libraries").hip_runtime())
             tell("apex", True)
             stage = "kernels"
             tell("kernels", run_kernels(torch))

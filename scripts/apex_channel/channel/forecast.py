@@ -28,8 +28,8 @@ from apex_channel.channel.packages import (
 from apex_channel.channel.variant import variant_of
 from apex_channel.util.errors import PublishError
 
-# As in cuda129_h1a2b3c4d_229. The last digit is the minor version.
-GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+)[0-9](?=[_-]|$)")
+# As in cuda129_h1a2b3c4d_229. The last digit is the minor version, unless it is alone, as in rocm7.
+GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+?)[0-9]?(?=[_-]|$)")
 DIGEST = re.compile(r"(?<![a-z0-9])h[0-9a-f]{8}(?![a-z0-9])")
 CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
 
@@ -38,20 +38,21 @@ CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
 class User:
     package: str  # The name that they ask for.
     family: str
-    driver: int  # The newest major version of CUDA that their driver and GPU run.
+    driver: int  # The newest major version of CUDA that their machine runs, or PyTorch's of HIP.
     pytorch: tuple[str, ...] = ()  # The minor and the flavour that they keep, if any.
 
     def __str__(self) -> str:
-        machine = f"a CUDA {self.driver} driver" if self.family == CUDA else "an AMD GPU"
+        machine = f"a CUDA {self.driver} driver" if self.family == CUDA else f"ROCm {self.driver}"
         beside = " beside PyTorch {} for {}".format(*self.pytorch) if self.pytorch else ""
         return f"{self.package} on {machine}{beside}"
 
     def runs(self, file: str) -> bool:
-        """Whether that build has code for their GPU."""
+        """Whether that build has code for their GPU. One for ROCm serves older runtimes too."""
         toolkit = GPU_TOOLKIT.match(name_parts(file)[2])
         if not toolkit or toolkit[1] != self.family:
             return False
-        return self.family != CUDA or int(toolkit[2]) <= self.driver
+        major = int(toolkit[2])
+        return major <= self.driver if self.family == CUDA else major >= self.driver
 
     def meets(self, spec: str) -> bool:
         """Whatever else a package needs from outside the channel is taken to be there."""
@@ -149,7 +150,7 @@ class _Solver(Dependencies):
             is_library = name in required and not file.startswith(f"{NOARCH}/")
             if is_library or not (toolkit := GPU_TOOLKIT.match(build)):
                 continue
-            family, driver = toolkit[1], int(toolkit[2]) if toolkit[1] == CUDA else 0
+            family, driver = toolkit[1], int(toolkit[2])
             yield User(name, family, driver)
             if (variant := variant_of(build)) and PYTORCH in map(spec_name, self.specs(file)):
                 yield User(name, family, driver, (variant.pytorch, variant.toolkit))

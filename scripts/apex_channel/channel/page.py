@@ -102,7 +102,8 @@ def _lines_of_apex(
         who = "You want a new environment, with a PyTorch that apex was tested beside."
         lines.append((who, f"conda create -n apex -c {URL} -c {UPSTREAM_CHANNEL} {PAIR}"))
     if ROCM_PAIR in names:
-        who = "You have an AMD GPU, and a PyTorch for ROCm in a conda environment."
+        rocm = "6 or later" if any(one["id"].startswith("rocm7") for one in entries) else "6"
+        who = f"You have an AMD GPU, and a PyTorch for ROCm {rocm} in a conda environment."
         lines.append((who, f"{CONDA} apex-rocm"))
     if file := next((files[toolkit] for toolkit in toolkits if toolkit in files), None):
         lines.append(("You have PyTorch from pip, and no conda.", _pip_line(file)))

@@ -10,6 +10,8 @@ from rattler import Version
 CUDA, ROCM = "cuda_compiler_version", "rocm_version"
 # As in cuda129_pytorch210_h1a2b3c4d_229, or in cpu_2.10_0.
 VARIANT_IN_BUILD = re.compile(r"([a-z][a-z0-9]*)_(?:pytorch([1-9])\.?|([1-9])\.)([0-9]+)(?:_|$)")
+# PyTorch's wheels with HIP 7 are spread over indexes. This one has them from that minor on.
+ROCM7_INDEXES = {"2.10": "7.1", "2.11": "7.2", "2.15": "10.0"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Variant:
     @property
     def rocm(self) -> str | None:
         return self.values.get(ROCM)
+
+    @property
+    def rocm_flavour(self) -> str:
+        """The folder of PyTorch's index that has its wheel, such as rocm6.3."""
+        later = [v for minor, v in ROCM7_INDEXES.items() if Version(minor) <= Version(self.pytorch)]
+        return f"rocm{later[-1] if later and self.toolkit == 'rocm7' else self.rocm}"
 
     @property
     def id(self) -> str:
@@ -56,13 +64,12 @@ def variant_of(build: str) -> Variant | None:
         return None
     values = {"toolkit": match[1], "pytorch": f"{match[2] or match[3]}.{match[4]}"}
     if named := named_version(match[1]):
-        values[named[0]] = "{}.{}".format(*named[1])
+        values[named[0]] = "{}.{}".format(*named[1], 0)
     return Variant(values)
 
 
 def named_version(toolkit: str) -> tuple[str, tuple[int, ...]] | None:
-    """The variant key for the version in a toolkit's name, and that version."""
-    named = re.match(r"(cuda|rocm)([0-9]+)([0-9])(?![0-9])", toolkit)
-    if not named:
+    """The variant key for the version in a toolkit's name, and that version: rocm7 has no minor."""
+    if not (named := re.match(r"(cuda|rocm)([0-9]+?)([0-9]?)(?![0-9])", toolkit)):
         return None
-    return {"cuda": CUDA, "rocm": ROCM}[named[1]], (int(named[2]), int(named[3]))
+    return {"cuda": CUDA, "rocm": ROCM}[named[1]], tuple(int(n) for n in named.groups()[1:] if n)

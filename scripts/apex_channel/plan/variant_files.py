@@ -139,14 +139,14 @@ def _conflicts(lists: Mapping[str, list[str]]) -> Iterator[Conflict]:
 def _version_conflicts(
     lists: Mapping[str, list[str]], key: str, named: tuple[int, ...]
 ) -> Iterator[Conflict]:
-    toolkit, wanted = lists["toolkit"][0], "{}.{}".format(*named)
+    toolkit, wanted = lists["toolkit"][0], "{}.{}".format(*named, 0)
     if key not in lists:
         yield "toolkit", 0, f'the toolkit "{toolkit}" needs a line like: {key}: ["{wanted}"]'
         return
     given = Version(lists[key][0]).release
     # conda-forge has no nvcc before 12, so that one stands in for the older ones.
     stands_in = key == CUDA and named[0] < 12 and given[0] == 12
-    if given != named and not stands_in:
+    if given[: len(named)] != named and not stands_in:
         remedy = f"Write {wanted}, or rename the toolkit."
         yield key, 0, f'{lists[key][0]} contradicts the toolkit "{toolkit}". {remedy}'
 

@@ -143,7 +143,7 @@ class Verifier:
         variant, solver = trial.variant, self.run.solver
         installers: list[Installer] = [CondaInstall(solver, trial.records)]
         if self._takes_wheel(trial):
-            index = f"--index-url={self.demands.torch_index}/rocm{variant.rocm}"
+            index = f"--index-url={self.demands.torch_index}/{variant.rocm_flavour}"
             installers.append(
                 PipInstall(Pip(solver.network), [index, f"torch=={variant.pytorch}.*"])
             )

@@ -36,16 +36,15 @@ from apex_channel.util.layout import Project
 SUITE, SMOKE = "apex.tests", "apex.tests.test_smoke"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 # Without a GPU nothing else would load the kernels, and apex does without a binding that fails to
-# load. ROCm's kernels need a HIP runtime, which is a ROCm PyTorch's or the conda environment's.
+# load. ROCm's kernels need a HIP runtime, which only a PyTorch for ROCm has.
 LOAD_LIBRARIES = """\
 import ctypes, pathlib, sys, torch, apex
 print("torch", torch.__version__, "on Python", sys.version)
-has_hip = torch.version.hip or [
-    ctypes.CDLL(str(path)) for path in pathlib.Path(sys.prefix).glob("lib/libamdhip64.so.?")
-]
 for path in sorted(pathlib.Path(apex.__file__).with_name("lib").iterdir()):
-    if has_hip or sys.argv[1] != "rocm" or path.name != "libapex.so.1":
+    if sys.argv[1] != "rocm" or path.name != "libapex.so.1":
         print("Loaded", ctypes.CDLL(str(path))._name)
+    elif torch.version.hip:
+        print("Loaded", apex._libraries.gpu()._name)
 """
 
 

@@ -28,10 +28,9 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
     files = [file for file in environment.files(name) if is_elf(environment.prefix / file)]
 
     faults, binaries = [], []
-    wanted = {key: getattr(promised, key) is not None for key in ("exports", "gpu_code", "imports")}
     for file in files:
         try:
-            if binary := read_binary(environment.prefix, file, **wanted):
+            if binary := read_binary(environment.prefix, file, promised):
                 binaries.append(binary)
         except Damaged as error:
             faults.append(

@@ -8,6 +8,7 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 
 from apex_channel.build.audit.fatbins import Unit, cuda_units, hip_units
+from apex_channel.plan.promises import Promises
 
 GPU_MACHINES = ("EM_CUDA", "EM_AMDGPU")
 # The linker and the C runtime define these in any library.
@@ -37,22 +38,20 @@ def is_elf(path: Path) -> bool:
         return stream.read(4) == b"\x7fELF"
 
 
-def read_binary(
-    prefix: Path, path: str, *, exports: bool, gpu_code: bool, imports: bool = False
-) -> Binary | None:
-    """None for what the host does not load. Symbols and GPU code are read only on request."""
+def read_binary(prefix: Path, path: str, promises: Promises) -> Binary | None:
+    """None for what the host does not load. Symbols and GPU code are read only if promised."""
     with (prefix / path).open("rb") as stream:
         try:
             elf: Any = ELFFile(stream)
             if elf["e_type"] not in ("ET_DYN", "ET_EXEC") or elf["e_machine"] in GPU_MACHINES:
                 return None
-            return _read(elf, path, exports, gpu_code, imports)
+            return _read(elf, path, promises)
         # On bad input pyelftools raises whatever its parsing runs into.
         except Exception as error:
             raise Damaged(str(error) or type(error).__name__) from error
 
 
-def _read(elf: Any, path: str, exports: bool, gpu_code: bool, imports: bool) -> Binary:
+def _read(elf: Any, path: str, promises: Promises) -> Binary:
     sections = list(elf.iter_sections())
     if not sections:
         raise Damaged("it has no section headers")
@@ -76,9 +75,9 @@ def _read(elf: Any, path: str, exports: bool, gpu_code: bool, imports: bool) -> 
         needed=tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"),
         search_paths=tuple(search_paths),
         versions=dict(_versions(elf)),
-        exports=tuple(_exports(elf)) if exports and not is_program else (),
-        gpu_units=tuple(_gpu_units(elf)) if gpu_code else (),
-        imports=tuple(_imports(elf)) if imports else (),
+        exports=tuple(_exports(elf)) if promises.exports is not None and not is_program else (),
+        gpu_units=tuple(_gpu_units(elf)) if promises.gpu_code is not None else (),
+        imports=tuple(_imports(elf)) if promises.imports is not None else (),
     )
 
 

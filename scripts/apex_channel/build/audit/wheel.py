@@ -10,8 +10,7 @@ from pathlib import Path
 
 from rattler import Version
 
-from apex_channel.build.audit.checks import GLIBC as GLIBC_LIBRARY
-from apex_channel.build.audit.checks import leaked_symbol, outside_path, wrong_gpu_code
+from apex_channel.build.audit import checks
 from apex_channel.build.audit.elf import Binary, Damaged, is_elf, read_binary
 from apex_channel.build.audit.package import Environment, Package
 from apex_channel.build.audit.symbol_too_new import first_release
@@ -24,6 +23,7 @@ GPU_LIBRARY = f"{LIBRARIES}/libapex.so.1"
 HOST_LIBRARIES = (f"{LIBRARIES}/libapex-cpu.so.1", f"{LIBRARIES}/libapex-binding.so")
 # The glibc that the wheels of PyTorch 2.1 need, and that of current releases.
 OLDEST, NEWEST = Version("2.17"), Version("2.28")
+CHECKS = (checks.wrong_gpu_code, checks.outside_path, checks.leaked_symbol, checks.foreign_symbol)
 # Where the folders of a conda package go.
 PLACES = {"site-packages/": "", "lib/": f"{LIBRARIES}/"}
 
@@ -55,9 +55,7 @@ def audit_wheel(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch:
             if "extra ==" not in one
         ]
     for name in found:
-        rocm = plan.variant.rocm if name == GPU_LIBRARY else None
-        provided = [f"libamdhip64.so.{Version(rocm).segments()[0][0]}"] if rocm else []
-        faults += check_library(scratch, name, expected.get(name, {}), provided)
+        faults += check_library(scratch, name, expected.get(name, {}))
     return faults
 
 
@@ -89,26 +87,23 @@ def _is_code(name: str) -> bool:
     return not (".dist-info/" in name or name == "apex/build.json" or name.endswith(".pyc"))
 
 
-def check_library(
-    root: Path, name: str, stated: Mapping[str, object], provided: list[str]
-) -> Iterator[str]:
+def check_library(root: Path, name: str, stated: Mapping[str, object]) -> Iterator[str]:
     promises = read_promises(stated)
-    exports, gpu_code = promises.exports is not None, promises.gpu_code is not None
     try:
-        binary = read_binary(root, name, exports=exports, gpu_code=gpu_code)
+        binary = read_binary(root, name, promises)
     except Damaged as error:
         yield f"{name} cannot be read as an ELF file: {error}. Run `clean`, then build again."
         return
     if binary:
         package = Package(_Unpacked(root), name, [binary], promises)
-        for check in (wrong_gpu_code, outside_path, leaked_symbol):
+        for check in CHECKS:
             yield from check(package)
-        yield from _beyond_manylinux(binary, provided)
+        yield from _beyond_manylinux(binary)
 
 
-def _beyond_manylinux(binary: Binary, provided: list[str]) -> Iterator[str]:
+def _beyond_manylinux(binary: Binary) -> Iterator[str]:
     for library in binary.needed:
-        if not (GLIBC_LIBRARY.fullmatch(library) or library in provided):
+        if not checks.GLIBC.fullmatch(library):
             yield (
                 f"{binary.path} needs {library}, but a wheel may count only on glibc. "
                 "Link it statically, or not at all."
@@ -133,7 +128,7 @@ def least_glibc(folder: Path) -> str:
     releases = [OLDEST]
     for path in filter(is_elf, folder.iterdir()):
         with suppress(Damaged):  # The audit reports it.
-            if binary := read_binary(folder, path.name, exports=False, gpu_code=False):
+            if binary := read_binary(folder, path.name, read_promises({})):
                 releases += [release for release, _ in glibc_needs(binary)]
     return str(max(releases))
 
