@@ -66,10 +66,11 @@ def write(path, text):
     return path
 
 
-def compile_library(path, source):
+def compile_library(path, source, *options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-xnone", *options, "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
+    return path
 
 
 def write_driver(folder, cuda, *gpus, status=0):

@@ -37,7 +37,9 @@ from patients import (
         ("cpu", CU130, "13.0", H100, "cpu-build", "cuda129"),
         ("rocm63", CU128, "13.0", H100, "torch-mismatch", "cuda129"),
         ("cuda129", {"hip": "6.3.42"}, None, None, "torch-mismatch", "rocm63"),
-        ("rocm63", {"hip": "7.1.0"}, None, None, "torch-mismatch", "cpu"),
+        ("rocm63", {"hip": "7.1.0"}, None, None, "torch-mismatch", "rocm7"),
+        ("cuda129", {"hip": "7.15.0"}, None, None, "torch-mismatch", "rocm7"),
+        ("rocm7", {"hip": "8.0.0"}, None, None, "torch-mismatch", "cpu"),
     ],
 )
 def test_apex_changes_to_suit_pytorch_and_the_gpu(
@@ -161,8 +163,15 @@ def test_a_machine_without_a_running_driver_is_not_at_fault(patient, tmp_path):
     assert ids(doctor()) == NO_OTHER
 
 
-@pytest.mark.parametrize(("code", "found"), [(90402, NO_OTHER), (100300, ["gpu-without-code"])])
-def test_amd(patient, tmp_path, code, found):
+@pytest.mark.parametrize(
+    ("code", "gpu", "found", "new_apex"),
+    [
+        (90402, "gfx942", NO_OTHER, "rocm63"),
+        (100300, "gfx1030", ["gpu-without-code"], None),
+        (120001, "gfx1201", ["gpu-without-code"], "rocm7"),
+    ],
+)
+def test_amd(patient, tmp_path, code, gpu, found, new_apex):
     patient.add_sources("wheel", "rocm63")
     write_torch(patient.site, "2.8.0+rocm6.3", hip="6.3.42")
     write(tmp_path / "root/dev/kfd", "")
@@ -171,7 +180,9 @@ def test_amd(patient, tmp_path, code, found):
         write(file, f"simd_count 0\ngfx_target_version {target}\n")
     report = under_root(patient, tmp_path / "root")()
     assert ids(report) == found
-    assert [gpu["architecture"] for gpu in report["gpus"]] in (["gfx942"], ["gfx1030"])
+    assert [one["architecture"] for one in report["gpus"]] == [gpu]
+    command = report["findings"][0]["command"]
+    assert f"+{new_apex}" in command if new_apex else command is None
 
 
 @pytest.mark.parametrize("tool", ["conda", "mamba", "micromamba"])

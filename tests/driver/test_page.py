@@ -88,6 +88,13 @@ def test_the_page_starts_with_the_line_for_each_kind_of_user(in_folder):
     ]
 
 
+@pytest.mark.parametrize(("toolkit", "served"), [("rocm63", b"6"), ("rocm7", b"6 or later")])
+def test_the_page_says_which_rocm_the_channel_serves(in_folder, toolkit, served):
+    lines(in_folder, ("apex-rocm-pytorch", f"{toolkit}_pytorch210", 0))
+    index = in_folder.indexed()
+    assert b"for ROCm %s in a conda" % served in render(Catalog.infer(index), index, ["URL"], {})
+
+
 def test_the_page_has_no_line_that_the_channel_cannot_serve(in_folder):
     rocm = lines(in_folder.sibling("amd"), ("apex-rocm-pytorch", "rocm63_pytorch28", 0))
     assert rocm == ["conda install -c URL apex-rocm"]

@@ -1,5 +1,7 @@
 """What the project's own recipes build. They are rendered, and nothing is solved or compiled."""
 
+import re
+
 import pytest
 
 import apex_channel
@@ -56,8 +58,9 @@ def test_every_package_with_sources_promises_to_need_no_pytorch_and_no_cxx_runti
     for build in (build for build in found if "build.sh" in build.inputs):
         assert set(build.promises["requires"]) <= {"python", "__glibc", *own}, build.id
         if build.subdir != "noarch":
-            assert set(build.promises["imports"]) <= {"", "Py*", "_Py*", "hip*", "__hip*"}
-            assert set(build.promises.get("provided_by_host", ())) <= {"", "libamdhip64.so.6"}
+            imports = build.promises["imports"]
+            assert all(re.fullmatch(r"_?Py\*|(__)?hip\w+", name) for name in imports), build.id
+            assert "provided_by_host" not in build.promises
 
 
 def test_the_version_is_written_in_one_place_and_the_rest_of_that_file_compiles_nothing(project):

@@ -17,7 +17,7 @@ from publishing import Built, InFolder, pack, sha, stem
 from toy import CPU, GPU, PASSING_TEST
 from wheelhouse import Wheelhouse
 
-NUMBERS = {"cpu": 0, "cuda118": 218, "cuda129": 229, "cuda130": 130}
+NUMBERS = {"cpu": 0, "cuda118": 218, "cuda129": 229, "cuda130": 130, "rocm63": 63, "rocm7": 71}
 
 
 class Release(Built):
@@ -28,7 +28,7 @@ class Release(Built):
         self.records, digest = {}, f"h{source * 8}"
         for toolkit in toolkits:
             pin = [f"pytorch 2.10.* {toolkit}*"]
-            pin += [] if toolkit == "cpu" else [f"__cuda >={toolkit[4:6]}"]
+            pin += [f"__cuda >={toolkit[4:6]}"] if toolkit.startswith("cuda") else []
             own, pair = f"{toolkit}_{digest}", f"{toolkit}_pytorch210_{digest}"
             packages = {f"apex-{version}-{pair}": pin}
             if version != "0.1":
@@ -92,6 +92,13 @@ def test_a_release_without_its_cuda_build_is_refused(in_folder, upload, tmp_path
 def test_each_driver_is_a_kind_of_user(tmp_path, earlier, had, new, losers):
     before = Release(tmp_path, earlier, *had.split()).records
     after = before | Release(tmp_path, "0.3", *new.split()).records
+    assert {move.user.driver for move in moves(before, after) if move.is_loss} == losers
+
+
+@pytest.mark.parametrize(("new", "losers"), [("rocm63", {7}), ("rocm7", set()), ("cpu", {6, 7})])
+def test_a_build_for_rocm_7_serves_rocm_6_but_not_the_reverse(tmp_path, new, losers):
+    before = Release(tmp_path, "0.2", "rocm63", "rocm7").records
+    after = before | Release(tmp_path, "0.3", new).records
     assert {move.user.driver for move in moves(before, after) if move.is_loss} == losers
 
 

@@ -63,6 +63,8 @@ def test_every_way_to_save_a_file_gives_the_same_variants(data):
         (CLEAN + "cuda_compiler_version: 12.9", ':6: the toolkit "cpu" cannot have "cuda_comp'),
         (CUDA13 + "pytorch: 2.10\nrocm_version: 6.3", ':4: the toolkit "cuda130" cannot have'),
         ("toolkit: rocm63\npytorch: 2.8", ':1: the toolkit "rocm63" needs a line like: rocm_v'),
+        ("toolkit: rocm7\npytorch: 2.10", ':1: the toolkit "rocm7" needs a line like: rocm_v'),
+        ("toolkit: rocm7\npytorch: 2.10\nrocm_version: 6.4", ":3: 6.4 contradicts the toolkit"),
         (CUDA13.replace("13.0", "12.9") + "pytorch: 2.10", ":2: 12.9 contradicts the toolkit"),
         (CUDA13 + "pytorch:\n- 2.10\n- 2.5", ":5: there is no PyTorch 2.5 for CUDA 13"),
         (

@@ -21,6 +21,7 @@ TEXT = st.text(st.characters() | st.sampled_from("`<>&*_[]\\\n\x1b\ud800"), min_
         ("cpu_pytorch210_h1a2b3c4d_0", ("cpu-pytorch2.10", None, None)),
         ("cuda118_pytorch25_h1a2b3c4d_218", ("cuda118-pytorch2.5", "11.8", None)),
         ("rocm63_pytorch28_h1a2b3c4d_8", ("rocm63-pytorch2.8", None, "6.3")),
+        ("rocm7_pytorch212_h1a2b3c4d_0", ("rocm7-pytorch2.12", None, "7.0")),
         ("cuda129_2.10_h1a2b3c4d", ("cuda129-pytorch2.10", "12.9", None)),
         ("pytorch210_h1a2b3c4d_0", None),
         ("cuda129_h12345678_0", None),
@@ -58,3 +59,16 @@ def test_any_text_stays_text_in_the_summary(text):
     assert html.unescape(re.sub(r"\\(.)", r"\1", shown)) == " ".join(text.split())
     fence, _, block = summary.partition(f"## {VARIANT.id} failed\n\n")[2].partition("\n")
     assert fence not in text and block == f"{text.rstrip()}\n{fence}\n"
+
+
+@pytest.mark.parametrize(
+    ("build", "flavour"),
+    [
+        ("rocm63_pytorch29", "rocm6.3"),
+        ("rocm7_pytorch210", "rocm7.1"),
+        ("rocm7_pytorch214", "rocm7.2"),
+        ("rocm7_pytorch215", "rocm10.0"),
+    ],
+)
+def test_a_rocm_variant_knows_the_index_of_its_pytorch(build, flavour):
+    assert variant_of(build).rocm_flavour == flavour

@@ -22,7 +22,7 @@ from toy import CHECKOUT
         ("rocm63-pytorch2.8", None, ["rocm63"]),
         ("auto", None, ["cpu"]),
         ("auto", "12.2", ["cuda129"]),
-        ("auto", "13.1", ["cuda130"]),
+        ("auto", "13.1", ["cuda132"]),
     ],
 )
 def test_toolkits_are_chosen(pattern, driver, toolkits):
@@ -53,7 +53,7 @@ def link(tmp_path):
 @pytest.fixture
 def faults(link):
     def audit(*arguments, **promises):
-        return "\n".join(check_library(link(*arguments), "ours.so", promises, ["libamdhip64.so.6"]))
+        return "\n".join(check_library(link(*arguments), "ours.so", promises))
 
     return audit
 
@@ -77,17 +77,21 @@ def test_a_wheel_asks_no_more_of_glibc_than_pytorchs_do(faults):
     assert "needs GLIBC_2.29, which is more than" in faults("libc.so.6", "GLIBC_2.29")
 
 
-@pytest.mark.parametrize("library", ["libc10.so", "libstdc++.so.6", "libcudart.so.12"])
+@pytest.mark.parametrize(
+    "library",
+    ["libc10.so", "libstdc++.so.6", "libcudart.so.12", "libamdhip64.so.6", "libamdhip64.so.7"],
+)
 def test_a_wheel_counts_on_no_other_library(faults, library):
     assert f"needs {library}, but a wheel may count only on glibc" in faults(library, "ANY")
 
 
 def test_the_audit_finds_stray_paths_and_symbols(faults):
-    hip = "libamdhip64.so.6", "ANY"
-    assert faults(*hip, "-Wl,-rpath,$ORIGIN") == ""
-    assert "outside the environment" in faults(*hip, "-Wl,-rpath,$ORIGIN/../../lib")
-    assert "exports the unpromised ours" in faults(*hip, exports=["apex_*"])
-    assert "holds no GPU code" in faults(*hip, gpu_code="90")
+    libc = "libc.so.6", "ANY"
+    assert faults(*libc, "-Wl,-rpath,$ORIGIN", imports=["theirs"]) == ""
+    assert "outside the environment" in faults(*libc, "-Wl,-rpath,$ORIGIN/../../lib")
+    assert "exports the unpromised ours" in faults(*libc, exports=["apex_*"])
+    assert "imports the unpromised theirs" in faults(*libc, imports=["hipLaunchKernel"])
+    assert "holds no GPU code" in faults(*libc, gpu_code="90")
 
 
 def test_a_wheel_must_have_the_very_files_of_its_packages(tmp_path):

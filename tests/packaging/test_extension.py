@@ -36,7 +36,8 @@ def test_the_example_alone_is_compiled_by_nvcc_audited_and_tested(project):
     for recipe in (project.root / "recipes").iterdir():
         if recipe.name != "saxpy":
             shutil.rmtree(recipe)
-    (project.root / "variants/rocm63.yaml").unlink()
+    for file in project.root.glob("variants/rocm*.yaml"):
+        file.unlink()
     project.run("build-all", "--only", CPU, "--only", GPU)
     assert project.results() == {CPU: "published", GPU: "published"}
     libraries = {tag: files["lib/libsaxpy.so"] for (_, tag), files in published(project).items()}

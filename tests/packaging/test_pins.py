@@ -23,6 +23,7 @@ PYTORCH = {
     "cuda129": ["2.7", "2.9", "2.10", "2.13"],
     "cuda130": ["2.10", "2.13"],
     "rocm63": ["2.7", "2.9"],
+    "rocm7": ["2.10"],
 }
 
 
@@ -41,7 +42,7 @@ def add_upstream(channel):
             depends += ["__cuda", f"cuda-version >={major}.{toolkit[6:]},<{major + 1}"]
             depends += ["cudatoolkit >=11.8,<12"] * (major == 11)
         number = 100 if toolkit == "cpu" else 300
-        for minor in minors if toolkit != "rocm63" else ():
+        for minor in minors if not toolkit.startswith("rocm") else ():
             add_package(channel, "pytorch", f"{minor}.0", f"{toolkit}_{number}", number, depends)
 
 
@@ -152,10 +153,12 @@ def test_packages_that_do_not_belong_together_are_refused(client, specs):
     assert not list(environment.prefix.glob("conda-meta/*.json"))
 
 
-@pytest.mark.parametrize("spec", ["apex-rocm", "apex-rocm=*=*_pytorch28_*"])
-def test_apex_rocm_brings_only_python_and_its_libraries(client, spec):
+@pytest.mark.parametrize(
+    ("spec", "toolkit"), [("apex-rocm", "rocm7"), ("apex-rocm=*=*_pytorch28_*", "rocm63")]
+)
+def test_apex_rocm_brings_only_python_and_its_libraries(client, spec, toolkit):
     installed = client(None).install(spec)
-    assert " rocm63_hnew_" in installed["apex-rocm"]
+    assert f" {toolkit}_hnew_" in installed["apex-rocm"]
     assert installed.keys() == {"apex-rocm", "libapex", "libapex-cpu", "python"}
 
 

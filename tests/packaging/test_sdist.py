@@ -11,6 +11,7 @@ import pytest
 
 from apex_channel.build.audit.elf import read_binary
 from apex_channel.build.sdist import write_sdist
+from apex_channel.plan.promises import read_promises
 from apex_channel.util.layout import Project
 from toy import CHECKOUT
 
@@ -104,7 +105,7 @@ def test_uv_builds_beside_pips_old_abi_with_condas_nvcc(run, create, user, sdist
     built = json.loads((package / "build.json").read_text())
     assert built["toolkit"] == "cuda129"
     assert built["architectures"] == ["90-real"]
-    kernels = read_binary(package, "lib/libapex.so.1", exports=False, gpu_code=True)
+    kernels = read_binary(package, "lib/libapex.so.1", read_promises({"gpu_code": ""}))
     assert {code for unit in kernels.gpu_units for code in unit.code} == {"sm_90"}
     assert not [name for name in kernels.needed if "cuda" in name or "stdc++" in name]
     # The system's nvcc may have the same version, so the path is the proof.

@@ -89,6 +89,7 @@ def test_version_is_that_of_the_distribution():
 CPU = Build.of("wheel", "cpu")
 CUDA = Build.of("conda", "cuda129", "12.9", "80-real;90")
 ROCM = Build.of("conda", "rocm63", "6.3", "gfx942")
+ROCM7 = Build.of("conda", "rocm7", "7.1", "gfx950")
 
 
 @pytest.fixture
@@ -121,6 +122,10 @@ def test_the_packages_own_libraries_come_before_the_environments(package, tmp_pa
         (CUDA, ("2.10.0", None, "6.3.42"), "CUDA 12.9, but .* ROCm 6.3.42"),
         (ROCM, ("2.10.0", "12.9", None), "ROCm 6.3, but .* CUDA 12.9"),
         (ROCM, ("2.10.0", None, "7.0.1"), "ROCm 6.3, but .* ROCm 7.0.1"),
+        (ROCM7, ("2.15.0+rocm10.0", None, "7.15.0"), None),
+        (ROCM7, ("2.8.0", None, "6.4.43482-0f2d60242"), None),
+        (ROCM7, ("2.2.0", None, "5.7.1"), "ROCm 7.1, but .* ROCm 5.7.1"),
+        (ROCM7, ("3.0.0", None, "8.0.0"), "ROCm 7.1, but .* ROCm 8.0.0"),
     ],
 )
 def test_which_pytorch_a_build_fits(build, found, message):
