@@ -110,10 +110,8 @@ class WheelPlanner:
 
     def _offered(self, variant: Variant) -> dict[str, Torch]:
         """The best build of each minor that the wheel can run beside: one for a GPU if any is."""
-        index = f"{self.rocm_index}/{variant.rocm_flavour}" if variant.rocm else None
-        torches = self.pip.torches(
-            self.pythons, self.rocm_index and index, set(self.tested) - {ALL}
-        )
+        index = self.rocm_index and variant.rocm and f"{self.rocm_index}/{variant.rocm_flavour}"
+        torches = self.pip.torches(self.pythons, index, set(self.tested) - {ALL})
         kinds = ("cpu", variant.rocm_flavour.partition(".")[0] if variant.rocm else "cu")
         torches = [torch for torch in torches if (torch.version.local or "cu").startswith(kinds)]
         return {torch.minor: torch for torch in sorted(torches, key=self._merit)}
