@@ -12,6 +12,7 @@ from apex_channel.cli.parser import COMMANDS, Argument
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.errors import DriverError, InputError
 from apex_channel.util.layout import Project, find_project
+from apex_channel.util.platforms import ARM, MACHINES
 
 PAGE, CATALOG = "docs/using/install.md", "python/apex/_installation/toolkits.json"
 REFERENCE = "docs/channel/commands.md"
@@ -41,7 +42,10 @@ OLDEST_HIP = 6  # As in python/apex/_fit.py.
 def generate(project: Project) -> dict[Path, str]:
     """The text that each file should have."""
     # None of them names a PyTorch, so a new release of it changes its variant file alone.
-    toolkits = {variant.toolkit: variant for variant in load_variants(project)}.values()
+    toolkits = sorted(
+        {one.toolkit_id: one for one in load_variants(project)}.values(),
+        key=lambda one: one.platform,
+    )
     page = project.root / PAGE
     before, start, rest = page.read_text("utf-8").partition(START)
     _, end, after = rest.partition(END)
@@ -76,6 +80,7 @@ def _architectures(variant: Variant) -> str:
 
 def _entry(variant: Variant) -> dict[str, object]:
     return {
+        "machine": MACHINES[variant.platform],
         "toolkit": variant.toolkit,
         "toolkit_version": variant.cuda or variant.rocm,
         "architectures": _architectures(variant),
@@ -94,7 +99,8 @@ def _row(variant: Variant) -> str:
         majors = map(str, range(OLDEST_HIP, Version(variant.rocm).major + 1))
         driver = f"PyTorch's HIP {' or '.join(majors)}"
     glibc = variant.values.get("c_stdlib_version", "")
-    return f"| `{variant.toolkit}` | {gpus} | {driver} | {glibc} |"
+    name = f"`{variant.toolkit}`" + (" on Arm" if variant.platform == ARM else "")
+    return f"| {name} | {gpus} | {driver} | {glibc} |"
 
 
 def _capability(code: int) -> str:

@@ -31,7 +31,7 @@ test:
   commands:
     - touch pytest.ini
     - tests=(apex.tests)
-    - '[[ -z ${EMULATED:-} ]] || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss})'
+    - test -z "${EMULATED:-}" || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss,fast_path::test_it_is_on_wherever_it_can_be})
     - python -m pytest --pyargs "${tests[@]}" --junitxml=junit.xml
 
 about:

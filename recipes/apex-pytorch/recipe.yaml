@@ -37,7 +37,7 @@ tests:
       - touch pytest.ini
       - tests=(apex.tests)
       # Under qemu the whole suite would take an hour.
-      - '[[ -z ${EMULATED:-} ]] || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss})'
+      - test -z "${EMULATED:-}" || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss,fast_path::test_it_is_on_wherever_it_can_be})
       - python -m pytest --pyargs "${tests[@]}" --junitxml=junit.xml
 
 about:

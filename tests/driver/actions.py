@@ -41,6 +41,7 @@ class Context(dict):
 def evaluate(expression, contexts):
     code = re.sub(r"'[^']*'|&&|\|\||!(?!=)", lambda m: OPERATORS.get(m[0], m[0]), expression)
     functions = {"format": str.format, "fromJSON": json.loads, "always": lambda: True}
+    functions["startsWith"] = str.startswith
     return eval(code.strip(), functions, {name: Context(one) for name, one in contexts.items()})
 
 
@@ -83,6 +84,7 @@ class Run:
     folder: Path
     contexts: dict  # github, vars, secrets and inputs.
     jobs: list[Job] = field(default_factory=list)
+    outputs: dict = field(default_factory=dict)  # By job, of the workflow that ended last.
 
     def workflow(self, name, contexts=None):
         """Returns whether every job passed. The job `check` is left out: it runs these tests."""
@@ -95,11 +97,15 @@ class Run:
             if not all(passed.get(one) for one in waits):
                 passed[job_id] = False
             elif "uses" in job:
-                passed[job_id] = self.workflow(Path(job["uses"]).name, contexts | {"secrets": {}})
+                called = Path(job["uses"]).name
+                passed[job_id] = self.workflow(called, contexts | {"secrets": {}})
+                outputs = expand(WORKFLOWS[called]["on"]["workflow_call"], {"jobs": self.outputs})
+                needs[job_id] = {"outputs": {k: v["value"] for k, v in outputs["outputs"].items()}}
             else:
                 results = [self._job(job_id, job, seen | {"matrix": m}) for m in _cells(job, seen)]
                 passed[job_id] = None not in results
                 needs[job_id] = {"outputs": results[-1]}
+        self.outputs = needs
         return all(passed.values())
 
     def _job(self, job_id, definition, contexts):

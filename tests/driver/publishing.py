@@ -35,7 +35,7 @@ from loopback import HOST
 from toy import CPU, GPU
 
 KEY, SECRET = "publisher", "planted-5ecret/of+s3"
-SUBDIRS = ("linux-64", "noarch")
+SUBDIRS = ("linux-64", "linux-aarch64", "noarch")
 _buckets = itertools.count()
 
 

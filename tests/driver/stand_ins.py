@@ -44,7 +44,7 @@ def render_recipes(is_wanted):
     renderer = Renderer(project, Tools(Solver()), Memo())
     names = [path.parent.name.upper().replace("-", "_") for path in project.recipe_files()]
     digests = {f"DIGEST_{name}": "DIGEST" for name in names}
-    variants = filter(is_wanted, load_variants(project))
+    variants = filter(is_wanted, (one for one in load_variants(project) if one.is_native))
     with ThreadPoolExecutor(2) as pool:
         rendered = pool.map(lambda v: renderer.render(v, digests), variants)
         return json.dumps([recipe for recipes in rendered for recipe in recipes])

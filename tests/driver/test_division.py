@@ -60,9 +60,9 @@ def test_each_toolkit_and_binding_has_one_job_whose_artifact_goes_to_its_variant
     assert list(artifacts) == ["glue-1.0-2.10", "glue-1.0-2.9", "kernel-1.0-cuda129"]
     new, old, kernel = artifacts.values()
     assert found["variants"] == [
-        {"id": CPU, "artifacts": new},
-        {"id": "cuda129-pytorch2.9", "artifacts": f"{{{old},{kernel}}}"},
-        {"id": GPU, "artifacts": f"{{{new},{kernel}}}"},
+        {"id": CPU, "artifacts": new, "platform": "linux-64"},
+        {"id": "cuda129-pytorch2.9", "artifacts": f"{{{old},{kernel}}}", "platform": "linux-64"},
+        {"id": GPU, "artifacts": f"{{{new},{kernel}}}", "platform": "linux-64"},
     ]
     as_json = json.loads(toy.run("plan", "--github-matrix", "--json"))
     assert as_json == {name: {"include": jobs} for name, jobs in found.items()}

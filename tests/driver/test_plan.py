@@ -5,6 +5,7 @@ import pytest
 from apex_channel.channel.variant import Variant
 from apex_channel.plan.planner import select
 from apex_channel.util.errors import InputError
+from apex_channel.util.platforms import ARM
 from toy import CPU, GPU
 
 VARIANTS = [
@@ -12,6 +13,7 @@ VARIANTS = [
     for toolkit in ("cpu", "cuda129")
     for minor in ("2.1", "2.10")
 ]
+VARIANTS += [Variant({**variant.values, "target_platform": ARM}) for variant in VARIANTS[1::2]]
 
 
 def files(plan):
@@ -34,10 +36,18 @@ def rebuilt(before, after):
         (["*2.10"], [CPU, GPU]),
         (["cuda129"], ["cuda129-pytorch2.1", GPU]),
         ([GPU, "cuda*", GPU], ["cuda129-pytorch2.1", GPU]),
+        (["*-aarch64"], [f"{CPU}-aarch64", f"{GPU}-aarch64"]),
+        (["cuda129-aarch64", CPU], [CPU, f"{GPU}-aarch64"]),
     ],
 )
 def test_only_selects_by_glob(patterns, ids):
     assert [variant.id for variant in select(VARIANTS, patterns)] == ids
+
+
+def test_on_arm_a_glob_means_arm_unless_it_says_otherwise(monkeypatch):
+    monkeypatch.setattr("apex_channel.channel.variant.NATIVE", ARM)
+    assert select(VARIANTS, []) == select(VARIANTS, ["*2.10"]) == VARIANTS[4:]
+    assert select(VARIANTS, [f"{CPU}-x86_64", f"{CPU}-aarch64"]) == [VARIANTS[1], VARIANTS[4]]
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,11 @@ def test_every_way_to_save_a_file_gives_the_same_variants(data):
             CUDA13 + "pytorch: 2.10\ncuda_architectures: 60-real;120",
             ":4: nvcc 13.0 cannot compile for 60. Remove it, or use an older toolkit.",
         ),
+        (CLEAN + "target_platform: arm64", ':6: "arm64" is no value for "target_platform". Write'),
+        (
+            "toolkit: rocm7\npytorch: 2.10\nrocm_version: 7.1\ntarget_platform: linux-aarch64",
+            ":4: PyTorch has no ROCm build for Arm",
+        ),
         ("toolkit: cpu\n", ':1: "pytorch" is missing'),
         ("", ':1: "toolkit" is missing'),
         ("- cpu\n", ':1: expected lines of the form "key: value"'),

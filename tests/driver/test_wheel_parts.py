@@ -1,7 +1,6 @@
 """The parts of making wheels that need no builder and no index."""
 
 import json
-import platform
 import subprocess
 
 import pytest
@@ -12,6 +11,7 @@ from apex_channel.plan.variant_files import load_variants
 from apex_channel.plan.wheels import select_toolkits
 from apex_channel.util.files import sha256
 from apex_channel.util.layout import Project
+from apex_channel.util.platforms import X86
 from toy import CHECKOUT
 
 
@@ -20,6 +20,7 @@ from toy import CHECKOUT
     [
         ("cuda12*", None, ["cuda120", "cuda126", "cuda129"]),
         ("rocm63-pytorch2.8", None, ["rocm63"]),
+        ("c*-aarch64", None, ["cpu-aarch64", "cuda129-aarch64", "cuda130-aarch64"]),
         ("auto", None, ["cpu"]),
         ("auto", "12.2", ["cuda129"]),
         ("auto", "13.1", ["cuda132"]),
@@ -29,7 +30,7 @@ def test_toolkits_are_chosen(pattern, driver, toolkits):
     chosen = select_toolkits(
         load_variants(Project(CHECKOUT)), [pattern], with_cuda_driver([], driver)
     )
-    assert [variant.toolkit for variant in chosen] == toolkits
+    assert [variant.toolkit_id for variant in chosen] == toolkits
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def link(tmp_path):
 @pytest.fixture
 def faults(link):
     def audit(*arguments, **promises):
-        return "\n".join(check_library(link(*arguments), "ours.so", promises))
+        return "\n".join(check_library(link(*arguments), "ours.so", promises, X86))
 
     return audit
 
@@ -69,7 +70,7 @@ def faults(link):
 )
 def test_the_tag_is_the_oldest_that_is_true(link, version, tags):
     glibc = least_glibc(link("libc.so.6", version))
-    assert platforms(glibc) == [f"{tag}_{platform.machine()}" for tag in tags]
+    assert platforms(glibc, X86) == [f"{tag}_x86_64" for tag in tags]
 
 
 def test_a_wheel_asks_no_more_of_glibc_than_pytorchs_do(faults):

@@ -1,8 +1,10 @@
 """scripts/pixi, on machines that have one way each to get pixi."""
 
+import shutil
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from apex_channel.net.network import PUBLIC_URL
 from loopback import serve_folder, write_channel
@@ -30,6 +32,29 @@ def test_a_pixi_on_path_runs_in_the_checkout_with_the_arguments_intact(run, bare
     pixi.chmod(0o755)
     out = run(PIXI, "run", "a b", "*", env=env, cwd=tmp_path)
     assert out.splitlines() == [str(CHECKOUT), "run", "a b", "*"]
+
+
+def test_on_arm_pixi_is_given_the_same_workspace_for_that_platform(run, bare_machine, tmp_path):
+    env, checkout = bare_machine("ln", "sed"), tmp_path / "a checkout"
+    (checkout / "scripts").mkdir(parents=True)
+    for name in ("scripts/pixi", "pixi.toml"):
+        shutil.copy(CHECKOUT / name, checkout / name)
+    pixi = Path(env["HOME"], ".local/share/apex-channel-aarch64/pixi")
+    pixi.parent.mkdir(parents=True)
+    (uname := Path(env["PATH"], "uname")).unlink()
+    for program, script in ((uname, "echo aarch64"), (pixi, 'printf "%s\\n" "$@"')):
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+    words = run(checkout / "scripts/pixi", "run", "plan", "a b", env=env).splitlines()
+    assert words == ["run", "--manifest-path", ".pixi/linux-aarch64", "plan", "a b"]
+
+    expected = tomllib.loads((CHECKOUT / "pixi.toml").read_text())
+    expected["workspace"]["platforms"] = ["linux-aarch64"]
+    expected["activation"]["env"]["PYTHONPATH"] = "$PIXI_PROJECT_ROOT/../../scripts"
+    for table in (expected, *expected["feature"].values()):
+        for task in table.get("tasks", {}).values():
+            task["cwd"] = "../.."
+    assert tomllib.loads((checkout / words[2] / "pixi.toml").read_text()) == expected
 
 
 def test_pixi_is_given_a_certificate_that_is_named_for_requests(run, bare_machine, tmp_path):

@@ -185,7 +185,9 @@ def specs(section, key):
     return {canonical(spec) for spec in section.get(key) or []}
 
 
-@pytest.mark.parametrize("variant_id", [CPU, GPU, "rocm63-pytorch2.8", "rocm7-pytorch2.10"])
+@pytest.mark.parametrize(
+    "variant_id", [CPU, GPU, "rocm63-pytorch2.8", "rocm7-pytorch2.10", f"{GPU}-aarch64"]
+)
 @pytest.mark.parametrize("builder", ["conda-build", pytest.param("boa", marks=pytest.mark.slow)])
 def test_both_forms_of_each_real_recipe_render_alike(run, tmp_path, builder, variant_id):
     recipes = tmp_path / "recipes"
@@ -198,7 +200,7 @@ def test_both_forms_of_each_real_recipe_render_alike(run, tmp_path, builder, var
     expected = [facts_of_recipe_yaml(recipe) for recipe in renderer.render(variant, digests)]
 
     config, result = tmp_path / "variant.yaml", tmp_path / "rendered.json"
-    config.write_text(variant.config())
+    config.write_text(f"{variant.config()}target_platform:\n  - {variant.platform}\n")
     launch = [installed(builder) / "bin/python", "-I", LAUNCHER, tmp_path / "cache"]
     script = Path(__file__).with_name("render_meta.py")
     run(*launch, script, recipes, config, result, env={"PATH": os.environ["PATH"], **digests})

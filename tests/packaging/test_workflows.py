@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from actions import FREE_DISK, MANIFEST, WORKFLOWS, Run, make_repository
+from actions import FREE_DISK, MANIFEST, WORKFLOWS, Run, expand, make_repository
+from apex_channel.util.platforms import ARM, X86
 from publishing import InFolder
 from shipping import ship
 from toy import CHECKOUT, CPU, GPU, Toy, indexed
@@ -77,7 +78,8 @@ def test_the_slow_tests_and_the_clients_run_on_a_schedule():
 
 def test_no_workflow_names_a_version():
     for path in CHECKOUT.glob(".github/workflows/*"):
-        assert not re.search(r"\d\.\d|(cuda|rocm|pytorch)\d", path.read_text())
+        text = path.read_text().replace("ubuntu-24.04-arm", "")  # GitHub has no "latest" for Arm.
+        assert not re.search(r"\d\.\d|(cuda|rocm|pytorch)\d", text)
 
 
 def test_only_attach_can_write_and_what_forks_run_has_no_secret():
@@ -89,7 +91,10 @@ def test_only_attach_can_write_and_what_forks_run_has_no_secret():
         assert "pull_request_target" not in workflow["on"]
         if "pull_request" in workflow["on"]:
             assert "secrets" not in json.dumps(workflow)
-            assert {job["runs-on"] for job in workflow["jobs"].values()} == {"ubuntu-latest"}
+            for platform, own in ((X86, set()), (ARM, {"ubuntu-24.04-arm"})):
+                seen = {"matrix": {"platform": platform}}
+                runners = {expand(job["runs-on"], seen) for job in workflow["jobs"].values()}
+                assert runners == {"ubuntu-latest", *own}
     checkouts = [step for step in STEPS if "checkout" in step.get("uses", "")]
     assert checkouts and all(step["with"]["persist-credentials"] is False for step in checkouts)
 
@@ -147,6 +152,20 @@ def test_the_nightly_run_requires_a_gpu_only_on_a_runner_named_for_one(start, tm
 
     fork = start("schedule", {})
     assert fork.workflow("verify.yml") and not fork.jobs
+
+
+@pytest.mark.parametrize(
+    ("backend", "runner", "only", "option"),
+    [("arm", "ubuntu-24.04-arm", "cpu", ""), ("arm_cuda", "grace", "cuda", "--require-gpu")],
+)
+def test_arm_is_verified_on_arm_runners_when_asked_for(backend, runner, only, option):
+    settings = {"VERIFY_ARM": "true", "ARM_CUDA_RUNNER": "grace"}
+    seen = {"vars": settings, "inputs": {}, "secrets": {}, "matrix": {"backend": backend}}
+    job = WORKFLOWS["verify.yml"]["jobs"]["verify"]
+    assert backend in expand(job["strategy"], seen)["matrix"]["backend"]
+    assert expand(job["runs-on"], seen) == runner
+    env = expand(job["steps"][2]["env"], seen)
+    assert (env["ONLY"], env["REQUIRE_GPU"]) == (f"{only}*-pytorch*", option)
 
 
 def test_typed_inputs_choose_the_channel_and_stay_text(start, tmp_path):

@@ -76,7 +76,7 @@ def outcome_table(outcomes: list[Outcome]) -> Table:
             text = result.value
             if not check.error and any(other.error for other in outcome.checks):
                 text = "passed, not published"
-            if check.tests.all and not outcome.plan.variant.is_native:
+            if result == Result.PUBLISHED and not outcome.plan.variant.is_native:
                 text += " (under qemu)"
             seconds = check.seconds + (outcome.build_seconds if number == 0 else 0)
             table.add_row(

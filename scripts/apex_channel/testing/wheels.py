@@ -219,7 +219,10 @@ class WheelPipeline(Pipeline):
 def _examine(variant: Variant, tests: str, runner: Runner) -> None:
     """Loads the wheel's libraries, then runs the shipped tests in the module or package `tests`."""
     kind = "rocm" if variant.rocm else "other"
-    if runner.run("probe", shlex.join(["python", "-c", LOAD_LIBRARIES, kind])):
+    # Under qemu another import of PyTorch is slow, and the variant's tests have loaded these bytes.
+    if variant.is_native and runner.run(
+        "probe", shlex.join(["python", "-c", LOAD_LIBRARIES, kind])
+    ):
         raise SuiteError("the wheel's libraries do not load beside this PyTorch")
     # The empty file keeps pytest from adopting the configuration of a folder above.
     script = f"touch pytest.ini\npython -m pytest --pyargs {tests} --junitxml={JUNIT_REPORT}"
