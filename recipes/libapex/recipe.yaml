@@ -93,7 +93,6 @@ extra:
       - hipGetDevicePropertiesR0600
       - hipGetErrorString
       - hipGetLastError
-      - hipIpcCloseMemHandle
       - hipIpcGetMemHandle
       - hipIpcOpenMemHandle
       - hipLaunchKernel
