@@ -185,7 +185,10 @@ def specs(section, key):
     return {canonical(spec) for spec in section.get(key) or []}
 
 
-@pytest.mark.parametrize("variant_id", [CPU, GPU, "rocm63-pytorch2.8", "rocm7-pytorch2.10"])
+@pytest.mark.parametrize(
+    "variant_id",
+    [CPU, GPU, "rocm63-pytorch2.8", pytest.param("rocm7-pytorch2.10", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("builder", ["conda-build", pytest.param("boa", marks=pytest.mark.slow)])
 def test_both_forms_of_each_real_recipe_render_alike(run, tmp_path, builder, variant_id):
     recipes = tmp_path / "recipes"
