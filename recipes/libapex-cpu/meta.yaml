@@ -31,6 +31,8 @@ requirements:
     - ccache >=4.10
     - cmake >=3.27
     - ninja
+  run:
+    - __glibc >=2.17,<3.0.a0  # [target_platform != "linux-64"]
 
 test:
   requires:

@@ -32,6 +32,10 @@ requirements:
     - ccache >=4.10
     - cmake >=3.27
     - ninja
+  run:
+    # Arm's sysroot of this release does not export it.
+    - if: target_platform != "linux-64"
+      then: __glibc >=2.17,<3.0.a0
   ignore_run_exports:
     by_name:
       # The C++ runtime is linked statically.

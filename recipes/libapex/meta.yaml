@@ -33,6 +33,7 @@ build:
     - libgcc-ng
     - libstdcxx
     - libstdcxx-ng
+    - arm-variant
 
 requirements:
   build:

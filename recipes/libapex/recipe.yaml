@@ -57,6 +57,8 @@ requirements:
       - libgcc-ng
       - libstdcxx
       - libstdcxx-ng
+      # It tells CUDA's packages for servers from those for Jetson, and the library needs none.
+      - arm-variant
 
 tests:
   - requirements:

@@ -22,7 +22,7 @@ FLAGS = ("CXX", "CXXFLAGS", "CPPFLAGS", "LDFLAGS")
 SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 TOOLKIT_SETTINGS = ("CUDA_", "CUDACXX", "CUDAHOSTCXX", "CUDAToolkit_", "NVCC_PREPEND_FLAGS")
 CONDAS = "*-conda-linux-gnu-g++"
-COMPILER = "conda install -c conda-forge gxx_linux-64"
+COMPILER = f"conda install -c conda-forge gxx_linux-{os.uname().machine.removeprefix('x86_')}"
 
 
 def missing_tools() -> list[str]:

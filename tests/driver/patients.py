@@ -153,7 +153,7 @@ class Patient:
         """Writes build.json as a packager would for this toolkit of variants/."""
         package = self.site / "apex"
         rows = json.loads((package / "_installation/toolkits.json").read_text())
-        (build,) = (row for row in rows if row["toolkit"] == toolkit)
+        (build,) = (r for r in rows if (r.pop("machine"), r["toolkit"]) == ("x86_64", toolkit))
         given = [f"--{name.replace('_', '-')}={value}" for name, value in build.items() if value]
         (package / "build.json").unlink(missing_ok=True)
         command = [sys.executable, package / "_build.py", package, "--packaging", packaging]

@@ -12,7 +12,7 @@ from apex_channel.channel.backends import retries
 from apex_channel.net.s3_settings import Settings
 from hosts import CHANNEL, LOSE_REPLY, RESET, TOKEN
 from loopback import HOST, serve_folder, write_certificates
-from publishing import SUBDIRS, KEY, SECRET, Built, s3_variables
+from publishing import KEY, SECRET, SUBDIRS, Built, s3_variables
 from toy import CPU, GPU, Toy
 
 

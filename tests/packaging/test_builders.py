@@ -188,7 +188,9 @@ def specs(section, key):
 @pytest.mark.parametrize(
     "variant_id",
     [CPU, GPU, "rocm63-pytorch2.8"]
-    + [pytest.param(one, marks=pytest.mark.slow) for one in ("rocm7-pytorch2.10", f"{GPU}-aarch64")],
+    + [
+        pytest.param(one, marks=pytest.mark.slow) for one in ("rocm7-pytorch2.10", f"{GPU}-aarch64")
+    ],
 )
 @pytest.mark.parametrize("builder", ["conda-build", pytest.param("boa", marks=pytest.mark.slow)])
 def test_both_forms_of_each_real_recipe_render_alike(run, tmp_path, builder, variant_id):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import re
 import shutil
 from contextlib import suppress
@@ -68,6 +69,11 @@ class Machine:
     def cuda(self) -> str | None:
         """The CUDA version of the driver that will run the kernels, here or on a compute node."""
         return self.driver.cuda if self.driver.gpus else self.override
+
+
+def processor() -> str:
+    """Return "x86_64" or "aarch64". Any other counts as the first, and finds no package."""
+    return "aarch64" if platform.machine() == "aarch64" else "x86_64"
 
 
 def read_text(path: Path) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from apex._installation import channel
 from apex._installation.environment import Environment, Record, read_json
+from apex._installation.machine import processor
 
 UPSTREAM = "conda-forge"
 # The shell refuses to run a command in which one of these is unset or empty.
@@ -43,11 +44,13 @@ def _conda_name(toolkit: str) -> str:
 
 
 def _conda_file(toolkit: str) -> str:
+    if processor() == "aarch64":  # apex is noarch, so only its library shows that it is for Arm.
+        return f"linux-aarch64/libapex-{'cpu-' if toolkit == 'cpu' else f'[0-9]*-{toolkit}_h'}*"
     return f"noarch/{_conda_name(toolkit)}-[0-9]*-{toolkit}_h*"
 
 
 def _wheel_file(version: str, toolkit: str) -> str:
-    return f"wheels/{toolkit}/apex-{version}+{toolkit}-*.whl"
+    return f"wheels/{toolkit}/apex-{version}+{toolkit}-*_{processor()}.whl"
 
 
 def _exact(record: Record) -> str:

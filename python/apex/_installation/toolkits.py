@@ -9,7 +9,7 @@ from pathlib import Path
 
 from apex._build import Build
 from apex._fit import numbers
-from apex._installation.machine import Gpu, Machine
+from apex._installation.machine import Gpu, Machine, processor
 
 # It runs on every driver from release 525, and on every GPU from Pascal on. CUDA 13 does neither.
 DEFAULT = "cuda129"
@@ -22,12 +22,12 @@ PYPI_TORCH = [
 
 
 def catalog() -> list[Build]:
-    """Return the toolkits of variants/ in the solver's order, the default one first.
+    """Return this processor's toolkits in the solver's order, the default one first.
 
     Of those for ROCm the older comes first, so a PyTorch gets the one built with its own HIP.
     """
     rows = json.loads(Path(__file__).with_name("toolkits.json").read_bytes())
-    builds = [Build.of("conda", **row) for row in rows]
+    builds = [Build.of("conda", **row) for row in rows if row.pop("machine") == processor()]
     builds.sort(key=lambda build: numbers(build.toolkit), reverse=True)
     return sorted(builds, key=lambda build: numbers(build.toolkit) > numbers(DEFAULT))
 
@@ -86,7 +86,9 @@ def runs_on(build: Build, machine: Machine) -> bool:
 
 def pypi_torch_limit(machine: Machine) -> str | None:
     """Return what holds pip to a PyTorch that suits the machine, or None if PyPI has none."""
-    fitting = (limit for limit, cuda, code in PYPI_TORCH if torch_serves(cuda, code, machine))
+    # For Arm, the releases before 2.11 have no GPU code.
+    flavours = PYPI_TORCH[:1] if processor() == "aarch64" else PYPI_TORCH
+    fitting = (limit for limit, cuda, code in flavours if torch_serves(cuda, code, machine))
     return next(fitting, None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ def as_data(examination: Examination) -> Report:
         "format": FORMAT,
         "healthy": not findings,
         "system": {
+            "processor": platform.machine(),
             "glibc": machine.glibc,
             "wsl": machine.is_wsl,
             "login_node": machine.is_login_node,
@@ -105,10 +107,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     system, driver, env = report["system"], report["driver"], report["environment"]
     kinds = [("WSL", system["wsl"]), ("login node", system["login_node"])]
     kinds.append((f"CONDA_OVERRIDE_CUDA={system['cuda_override']}", system["cuda_override"]))
-    yield (
-        "System",
-        ", ".join([f"glibc {system['glibc'] or 'absent'}", *(k for k, on in kinds if on)]),
-    )
+    basics = system["processor"], f"glibc {system['glibc'] or 'absent'}"
+    yield "System", ", ".join([*basics, *(kind for kind, on in kinds if on)])
     release = driver and f"NVIDIA {driver['release'] or 'of unknown release'}"
     yield "Driver", f"{release}, for CUDA up to {driver['cuda']}" if driver else "none from NVIDIA"
     for gpu in [f"{gpu['name']} ({gpu['architecture']})" for gpu in report["gpus"]] or ["none"]:

@@ -56,9 +56,9 @@ class Builder:
         config.write_text(variant.config(), encoding="utf-8")
         if is_rattler:
             network.rattler_config().save(settings := scratch / "config.toml")
-            command, variables = self.tools.rattler_build(config, output, platform)
+            command, variables = self.tools.rattler_build(config, output)
             command += [f"--config-file={settings}", f"--recipe={recipe}/recipe.yaml"]
-            command += ["--test=skip"]
+            command += [f"--target-platform={platform}", "--test=skip"]
             variables |= network.variables()
         else:
             command, variables = self._conda_build(network, scratch)

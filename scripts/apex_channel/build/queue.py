@@ -60,7 +60,7 @@ class BuildQueue:
 
     def account(self, plan: VariantPlan) -> Attempt:
         """How making the plan's artifacts went. A build's time is charged to the first who asks."""
-        names = [plan.id, *(build.id for build in plan.builds)]
+        names = [plan.id, *(build.id for build in plan.builds if plan.available)]
         attempts = [self._attempts.pop(name) for name in names if name in self._attempts]
         error = next((attempt.error for attempt in attempts if attempt.error), None)
         if not self.are_built(plan.builds) and plan.id not in self.wheels:

@@ -67,7 +67,7 @@ class Variant:
         return Version(self.cuda or "0"), Version(self.toolkit), Version(self.pytorch)
 
     def matches(self, glob: str) -> bool:
-        """Whether `--only GLOB` names it, by id or toolkit. Another platform must be written out."""
+        """Whether `--only GLOB` names it, by id or toolkit. It must spell out another platform."""
         names = [self.id.removesuffix(SUFFIXES[self.platform]), self.toolkit]
         names += [f"{name}-{MACHINES[self.platform]}" for name in names]
         return platform_in(glob, NATIVE) == self.platform and bool(fnmatch.filter(names, glob))

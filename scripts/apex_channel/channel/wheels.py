@@ -77,24 +77,17 @@ def current_wheels(wheels: Mapping[str, Wheel]) -> Wheels:
 
 def later_builds(file: str, wheels: Mapping[str, Wheel]) -> set[str]:
     """Those of its id and version that pip prefers to it."""
-    alike = (
-        one for one in wheels if (id_of(one), version_of(one)) == (id_of(file), version_of(file))
-    )
+    alike = (f for f in wheels if id_of(f) == id_of(file) and version_of(f) == version_of(file))
     return {one for one in alike if wheels[one]["yanked"] is None and _order(one) > _order(file)}
 
 
 def _order(file: str) -> tuple[object, ...]:
-    """By platform and toolkit, with the sdist last, and then as pip ranks them: by version and build tag."""
+    """By platform and toolkit, with the sdist last, then as pip does: by version and build tag."""
     name, toolkit = PurePosixPath(file).name, toolkit_of(file)
     if not toolkit:
         return True, parse_sdist_filename(name)[1]
-    return (
-        False,
-        platform_in(file),
-        toolkit != "cpu",
-        Version(toolkit),
-        parse_wheel_filename(name)[1:3],
-    )
+    kind = platform_in(file), toolkit != "cpu", Version(toolkit)
+    return False, kind, parse_wheel_filename(name)[1:3]
 
 
 def _parts(file: str) -> re.Match[str]:

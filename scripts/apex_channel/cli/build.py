@@ -153,11 +153,7 @@ def _building(
     runs.withhold_credentials((tools := planner.renderer.tools).solver)
     progress = Progress(make_console())
     with progress.live(), progress.activity("plan"):
-        plans = (
-            plan(planner)
-            if plan
-            else planner.plan(options.only, options.all_pythons, planner.has_runners)
-        )
+        plans = plan(planner) if plan else planner.plan(options.only, options.all_pythons)
     if not (options.only or plan or planner.has_runners):
         for platform in {variant.platform for variant in planner.variants} - {NATIVE}:
             progress.note(f"leave out {platform}. To cross-build: --only '*-{MACHINES[platform]}'")

@@ -35,17 +35,11 @@ class Tools:
         """rattler-build itself, or the bin/ of another builder's environment."""
         return self._found.recall(name, lambda: self._find(name))
 
-    def rattler_build(
-        self, config: Path, output: Path, platform: str
-    ) -> tuple[Command, dict[str, str]]:
+    def rattler_build(self, config: Path, output: Path) -> tuple[Command, dict[str, str]]:
         """The start of a command that renders or builds, and its variables."""
         program = self.program(RATTLER_BUILD)
         command: Command = [program, "build", f"--variant-config={config}"]
-        command += [
-            f"--output-dir={output}",
-            f"--target-platform={platform}",
-            "--package-format=conda",
-        ]
+        command += [f"--output-dir={output}", "--package-format=conda"]
         command += ["--log-style=simple", "--color=never", "--wrap-log-lines=false"]
         command += ["--experimental"]  # For load_from_file.
         # It calls patchelf, which is installed beside it.

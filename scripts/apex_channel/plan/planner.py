@@ -115,9 +115,10 @@ class Planner:
     ) -> list[VariantPlan]:
         """The variants that the patterns choose, then the toolkits that have no available pair.
 
-        With `everywhere`, no pattern means those of every platform.
+        With `everywhere` or with runners, no pattern means those of every platform.
         """
-        chosen = self.variants if everywhere and not patterns else select(self.variants, patterns)
+        is_whole = (everywhere or self.has_runners) and not patterns
+        chosen = self.variants if is_whole else select(self.variants, patterns)
         chosen = [*chosen, self._best_for_this_machine()] if AUTO in patterns else chosen
         plans: list[VariantPlan] = []
         for platform in MACHINES:

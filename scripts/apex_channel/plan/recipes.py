@@ -138,11 +138,9 @@ def _make_builds(
         texts = [text.replace(_placeholder(need.name), need.digest) for text in texts]
     compiled_against = _required(recipes, "build", "host")
     content = [*texts, inputs, [need.digest for need in needs if need.name in compiled_against]]
-    builder, subdir = (
-        renderer.builder,
-        NOARCH if recipes[0]["build"].get("noarch") else variant.platform,
-    )
+    subdir = NOARCH if recipes[0]["build"].get("noarch") else variant.platform
     content += [] if subdir in (NOARCH, X86) else [subdir]
+    builder = renderer.builder
     digest = _digest(content if builder == RATTLER_BUILD else [*content, builder])
     digests = {need.name: need.digest for need in needs} | {name: digest}
     for text in texts:

@@ -65,8 +65,9 @@ class Renderer:
     def _render(self, variant: Variant, env: Mapping[str, str]) -> list[Any]:
         with scratch_folder() as scratch:
             (config := scratch / "variant.yaml").write_text(variant.config(), encoding="utf-8")
-            command, variables = self.tools.rattler_build(config, scratch / "out", variant.platform)
+            command, variables = self.tools.rattler_build(config, scratch / "out")
             command += ["--render-only", "--recipe-dir", self.project.recipes, "-q"]
+            command += [f"--target-platform={variant.platform}"]
             shown = {k: v for k, v in variables.items() if k not in HIDDEN_FROM_RENDERING}
             result = ask(command, {**shown, **env})
         if result.returncode != 0:

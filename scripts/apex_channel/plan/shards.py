@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from apex_channel.channel.variant import Variant
 from apex_channel.plan.planner import VariantPlan
 from apex_channel.plan.recipes import Build
 from apex_channel.util.errors import InputError, UnavailableError, did_you_mean
@@ -29,9 +30,7 @@ class Shard:
     def plans(self, plans: list[VariantPlan]) -> list[VariantPlan]:
         """Unavailable variants are dealt too: shards that see different channels still agree."""
         ids = self.take([plan.id for plan in plans if not plan.is_toolkit_only])
-        return [
-            plan for plan in plans if (plan.variant.id if plan.is_toolkit_only else plan.id) in ids
-        ]
+        return [one for one in plans if (one.variant.id if one.is_toolkit_only else one.id) in ids]
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,14 @@ class SharedJob:
         return f"shared-{self.builds[0].name}-{self.builds[0].digest}"
 
     @property
-    def platform(self) -> str:
-        """Where it runs."""
-        return self.users[0].variant.platform
+    def variant(self) -> Variant:
+        """The first that uses it, on whose platform it runs."""
+        return self.users[0].variant
 
     def plans(self) -> list[VariantPlan]:
         """One that only builds, then those of toolkits that no variant's job would audit."""
         downloads = {name: one for plan in self.users for name, one in plan.build_downloads.items()}
-        variant = self.users[0].variant
-        building = VariantPlan(variant, self.builds, None, {}, downloads, is_toolkit_only=True)
+        building = VariantPlan(self.variant, self.builds, None, {}, downloads, is_toolkit_only=True)
         return [building, *(plan for plan in self.users if plan.is_toolkit_only)]
 
 
@@ -117,7 +115,7 @@ def github_matrices(plans: list[VariantPlan]) -> dict[str, object]:
             f"a matrix would have {most} jobs, and GitHub allows {MAX_GITHUB_JOBS}. "
             "Choose fewer variants with --only."
         )
-    shared = [{"id": job.id, "artifact": job.artifact, "platform": job.platform} for job in jobs]
+    shared = [{"id": j.id, "artifact": j.artifact, "platform": j.variant.platform} for j in jobs]
     platforms = [{"platform": name} for name in dict.fromkeys(one["platform"] for one in variants)]
     matrices = {"shared": shared, "variants": variants, "platforms": platforms}
     return {name: {"include": cells} for name, cells in matrices.items()}

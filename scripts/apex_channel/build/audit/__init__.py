@@ -9,6 +9,7 @@ from apex_channel.build.audit.package import Environment, Package
 from apex_channel.plan.promises import read_promises
 
 CHECKS = (
+    checks.wrong_machine,
     checks.wrong_gpu_code,
     checks.outside_path,
     checks.undeclared_library,
@@ -40,5 +41,5 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
     # The checks would blame the package for lacking what an unreadable file holds.
     if faults:
         return faults
-    package = Package(environment, name, binaries, promised)
+    package = Package(environment, name, binaries, promised, environment.record(name).subdir)
     return [fault for check in CHECKS for fault in check(package)]

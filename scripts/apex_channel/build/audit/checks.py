@@ -10,8 +10,10 @@ from importlib.metadata import Distribution
 from apex_channel.build.audit.elf import Binary
 from apex_channel.build.audit.package import Environment, Package
 from apex_channel.channel.packages import spec_name
+from apex_channel.util.platforms import ARM, MACHINES
 
 SHOWN = 5
+ARM_PAGE = 65536  # NVIDIA recommends a kernel with these for Grace.
 GPU_REMEDY = (
     "Pass exactly the promised architectures to the compiler for every source file, "
     "or correct extra.audit.gpu_code."
@@ -21,6 +23,18 @@ GLIBC = re.compile(
     r"(ld-linux[-\w]*|ld64|lib(c|m|mvec|dl|rt|pthread|util|resolv|anl|BrokenLocale))\.so\.\d"
 )
 HOST_REMEDY = "If the loading process brings it, list it in extra.audit.provided_by_host."
+
+
+def wrong_machine(package: Package) -> Iterator[str]:
+    """A binary would not load on the platform's machines. qemu does not show their page size."""
+    for binary in package.binaries:
+        if binary.machine != (wanted := MACHINES.get(package.subdir, binary.machine)):
+            yield f"{binary.path} is for {binary.machine}, not {wanted}. Use $CC and $CXX."
+        elif package.subdir == ARM and binary.page_size < ARM_PAGE:
+            yield (
+                f"{binary.path} does not load on a kernel with pages of 64 KiB. Link it with "
+                f"-Wl,-z,max-page-size={ARM_PAGE}."
+            )
 
 
 def wrong_gpu_code(package: Package) -> Iterator[str]:

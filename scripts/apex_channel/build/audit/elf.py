@@ -28,6 +28,8 @@ class Binary:
     versions: dict[str, tuple[str, ...]]  # the symbol versions asked of each library
     exports: tuple[str, ...]
     gpu_units: tuple[Unit, ...]
+    machine: str  # as uname names it
+    page_size: int  # the largest that it can be loaded with
     imports: tuple[str, ...] = ()  # the undefined symbols that it cannot do without, less glibc's
 
 
@@ -72,6 +74,8 @@ def _read(elf: Any, path: str, promises: Promises) -> Binary:
     is_program = any(section.name == ".interp" for section in sections)
     return Binary(
         path=path,
+        machine=str(elf["e_machine"]).removeprefix("EM_").lower(),
+        page_size=min((one["p_align"] for one in elf.iter_segments("PT_LOAD")), default=0),
         needed=tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"),
         search_paths=tuple(search_paths),
         versions=dict(_versions(elf)),

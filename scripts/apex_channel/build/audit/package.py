@@ -64,6 +64,7 @@ class Package:
     name: str
     binaries: list[Binary]
     promises: Promises
+    subdir: str
 
     @cached_property
     def declared(self) -> list[str]:

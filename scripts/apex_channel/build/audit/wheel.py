@@ -1,7 +1,6 @@
 """Holds a wheel to the files of its conda packages, to manylinux, and to its recipes' promises."""
 
 import json
-import platform
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from apex_channel.build.audit.symbol_too_new import first_release
 from apex_channel.plan.promises import read_promises
 from apex_channel.plan.wheels import HOST, KERNELS, WheelPlan
 from apex_channel.util.files import sha256
+from apex_channel.util.platforms import MACHINES
 
 LIBRARIES = "apex/lib"
 GPU_LIBRARY = f"{LIBRARIES}/libapex.so.1"
@@ -55,7 +55,7 @@ def audit_wheel(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch:
             if "extra ==" not in one
         ]
     for name in found:
-        faults += check_library(scratch, name, expected.get(name, {}))
+        faults += check_library(scratch, name, expected.get(name, {}), plan.variant.platform)
     return faults
 
 
@@ -87,7 +87,9 @@ def _is_code(name: str) -> bool:
     return not (".dist-info/" in name or name == "apex/build.json" or name.endswith(".pyc"))
 
 
-def check_library(root: Path, name: str, stated: Mapping[str, object]) -> Iterator[str]:
+def check_library(
+    root: Path, name: str, stated: Mapping[str, object], platform: str
+) -> Iterator[str]:
     promises = read_promises(stated)
     try:
         binary = read_binary(root, name, promises)
@@ -95,8 +97,8 @@ def check_library(root: Path, name: str, stated: Mapping[str, object]) -> Iterat
         yield f"{name} cannot be read as an ELF file: {error}. Run `clean`, then build again."
         return
     if binary:
-        package = Package(_Unpacked(root), name, [binary], promises)
-        for check in CHECKS:
+        package = Package(_Unpacked(root), name, [binary], promises, platform)
+        for check in (checks.wrong_machine, *CHECKS):
             yield from check(package)
         yield from _beyond_manylinux(binary)
 
@@ -133,9 +135,9 @@ def least_glibc(folder: Path) -> str:
     return str(max(releases))
 
 
-def platforms(glibc: str) -> list[str]:
+def platforms(glibc: str, platform: str) -> list[str]:
     """By PEP 600. The pip that came with Python 3.9.0 knows only the earlier name of 2.17."""
     names = [f"manylinux_{glibc.replace('.', '_')}"]
     if Version(glibc) == OLDEST:
         names.insert(0, "manylinux2014")
-    return [f"{name}_{platform.machine()}" for name in names]
+    return [f"{name}_{MACHINES[platform]}" for name in names]
