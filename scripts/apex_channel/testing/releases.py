@@ -70,8 +70,8 @@ class Releases:
                 newest.setdefault(variant.id, (variant, {}))[1][record.name.normalized] = record
         if not newest:
             raise UnavailableError(
-                f"{self.target.name} lists no variant for {NATIVE}: no build string there starts like "
-                "cuda129_pytorch210. Check --channel, or publish to it first."
+                f"{self.target.name} lists no variant for {NATIVE}: no build string there starts "
+                "like cuda129_pytorch210. Check --channel, or publish to it first."
             )
         graph = Dependencies(own)
         add_ons = graph.add_ons()
