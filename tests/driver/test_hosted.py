@@ -12,7 +12,7 @@ from apex_channel.channel.backends import retries
 from apex_channel.net.s3_settings import Settings
 from hosts import CHANNEL, LOSE_REPLY, RESET, TOKEN
 from loopback import HOST, serve_folder, write_certificates
-from publishing import KEY, SECRET, SUBDIRS, Built, s3_variables
+from publishing import KEY, SECRET, Built, s3_variables
 from toy import CPU, GPU, Toy
 
 
@@ -164,7 +164,7 @@ def test_s3_writes_conditionally_and_the_indexes_last(relay, bucket, built, uplo
         built.file("kernel"),
         built.file("app-1.0-cuda"),
         "apex-channel.json",
-        *(f"{s}/repodata.json{form}" for s in SUBDIRS for form in ("", ".zst")),
+        *(f"{s}/repodata.json{form}" for s in ("linux-64", "noarch") for form in ("", ".zst")),
         "index.html",
     ]
 

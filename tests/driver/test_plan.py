@@ -64,8 +64,17 @@ def test_a_glob_that_matches_nothing_gets_a_suggestion(pattern, suggestion):
 def test_builds_come_in_dependency_order_and_are_shared(toy):
     plan = toy.plan()
     assert set(plan[CPU]) == {
-        *("id", "toolkit", "pytorch",
-        "platform", "available", "reason", "builds", "pythons", "toolkit_builds")
+        *(
+            "id",
+            "toolkit",
+            "pytorch",
+            "platform",
+            "available",
+            "reason",
+            "builds",
+            "pythons",
+            "toolkit_builds",
+        )
     }
     assert [build["name"] for build in plan[CPU]["builds"]] == ["glue", "app"]
     assert [build["name"] for build in plan[GPU]["builds"]] == ["glue", "kernel", "app"]
