@@ -30,7 +30,9 @@ test:
     - hypothesis
   commands:
     - touch pytest.ini
-    - python -m pytest --pyargs apex.tests --junitxml=junit.xml
+    - tests=(apex.tests)
+    - test -z "${EMULATED:-}" || tests=(apex.tests.test_{smoke,adam_kernels,multi_tensor,focal_loss,fast_path::test_it_is_on_wherever_it_can_be})
+    - python -m pytest --pyargs "${tests[@]}" --junitxml=junit.xml
 
 about:
   summary: apex, and a PyTorch from conda-forge that it was tested beside

@@ -1,7 +1,6 @@
 """The parts of making wheels that need no builder and no index."""
 
 import json
-import platform
 import subprocess
 
 import pytest
@@ -12,6 +11,7 @@ from apex_channel.plan.variant_files import load_variants
 from apex_channel.plan.wheels import select_toolkits
 from apex_channel.util.files import sha256
 from apex_channel.util.layout import Project
+from apex_channel.util.platforms import X86
 from toy import CHECKOUT
 
 
@@ -20,16 +20,17 @@ from toy import CHECKOUT
     [
         ("cuda12*", None, ["cuda120", "cuda126", "cuda129"]),
         ("rocm63-pytorch2.8", None, ["rocm63"]),
+        ("c*-aarch64", None, ["cpu-aarch64", "cuda129-aarch64", "cuda130-aarch64"]),
         ("auto", None, ["cpu"]),
         ("auto", "12.2", ["cuda129"]),
-        ("auto", "13.1", ["cuda130"]),
+        ("auto", "13.1", ["cuda132"]),
     ],
 )
 def test_toolkits_are_chosen(pattern, driver, toolkits):
     chosen = select_toolkits(
         load_variants(Project(CHECKOUT)), [pattern], with_cuda_driver([], driver)
     )
-    assert [variant.toolkit for variant in chosen] == toolkits
+    assert [variant.toolkit_id for variant in chosen] == toolkits
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def link(tmp_path):
 @pytest.fixture
 def faults(link):
     def audit(*arguments, **promises):
-        return "\n".join(check_library(link(*arguments), "ours.so", promises, ["libamdhip64.so.6"]))
+        return "\n".join(check_library(link(*arguments), "ours.so", promises, X86))
 
     return audit
 
@@ -69,7 +70,7 @@ def faults(link):
 )
 def test_the_tag_is_the_oldest_that_is_true(link, version, tags):
     glibc = least_glibc(link("libc.so.6", version))
-    assert platforms(glibc) == [f"{tag}_{platform.machine()}" for tag in tags]
+    assert platforms(glibc, X86) == [f"{tag}_x86_64" for tag in tags]
 
 
 def test_a_wheel_asks_no_more_of_glibc_than_pytorchs_do(faults):
@@ -77,17 +78,21 @@ def test_a_wheel_asks_no_more_of_glibc_than_pytorchs_do(faults):
     assert "needs GLIBC_2.29, which is more than" in faults("libc.so.6", "GLIBC_2.29")
 
 
-@pytest.mark.parametrize("library", ["libc10.so", "libstdc++.so.6", "libcudart.so.12"])
+@pytest.mark.parametrize(
+    "library",
+    ["libc10.so", "libstdc++.so.6", "libcudart.so.12", "libamdhip64.so.6", "libamdhip64.so.7"],
+)
 def test_a_wheel_counts_on_no_other_library(faults, library):
     assert f"needs {library}, but a wheel may count only on glibc" in faults(library, "ANY")
 
 
 def test_the_audit_finds_stray_paths_and_symbols(faults):
-    hip = "libamdhip64.so.6", "ANY"
-    assert faults(*hip, "-Wl,-rpath,$ORIGIN") == ""
-    assert "outside the environment" in faults(*hip, "-Wl,-rpath,$ORIGIN/../../lib")
-    assert "exports the unpromised ours" in faults(*hip, exports=["apex_*"])
-    assert "holds no GPU code" in faults(*hip, gpu_code="90")
+    libc = "libc.so.6", "ANY"
+    assert faults(*libc, "-Wl,-rpath,$ORIGIN", imports=["theirs"]) == ""
+    assert "outside the environment" in faults(*libc, "-Wl,-rpath,$ORIGIN/../../lib")
+    assert "exports the unpromised ours" in faults(*libc, exports=["apex_*"])
+    assert "imports the unpromised theirs" in faults(*libc, imports=["hipLaunchKernel"])
+    assert "holds no GPU code" in faults(*libc, gpu_code="90")
 
 
 def test_a_wheel_must_have_the_very_files_of_its_packages(tmp_path):
