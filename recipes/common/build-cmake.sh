@@ -18,6 +18,9 @@ if [[ -n ${CCACHE_DIR:-} ]]; then
     export CCACHE_IGNOREOPTIONS='-ccbin=* -fdebug-prefix-map=* --gcc-install-dir=* --rocm-*'
     # Headers are hard links into the package cache, so a build beside this one changes their ctime.
     export CCACHE_SLOPPINESS=include_file_ctime
+    # Otherwise ccache compares nvcc's preprocessed text, which is that of one architecture, and
+    # takes an old object for a source that has changed for another.
+    export CCACHE_DEPEND=1
     export CCACHE_STATSLOG=$SRC_DIR/ccache.log
 fi
 
