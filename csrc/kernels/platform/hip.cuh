@@ -25,11 +25,11 @@ APEX_DEVICE void prefetch(const void*) {}
 
 APEX_DEVICE void forget_derived(uint32_t& word) { asm volatile("" : "+v"(word)); }
 
-using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
+using HalfPair = _Float16 __attribute__((vector_size(4)));
 
 APEX_DEVICE float2 from_f16_pair(uint32_t word) {
   const HalfPair pair = __builtin_bit_cast(HalfPair, word);
-  return {float(pair.x), float(pair.y)};
+  return {float(pair[0]), float(pair[1])};
 }
 
 APEX_DEVICE uint32_t to_f16_pair(float low, float high) {
