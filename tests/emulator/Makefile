@@ -1,18 +1,26 @@
-# Builds $(BUILD)/libapex.so.1 from the kernels' HIP side, for the CPU. It needs g++ 13 or later.
-BUILD ?= ../../build/emulator
-OPTIMIZE ?= -O1
+# Builds $(BUILD)/libapex.so.1 from the kernels' HIP side, for the CPU. run.py calls it.
+BUILD ?= ../../build/emulator/quick
+OPTIMIZE ?= -O0
 CSRC := ../../csrc
 
-kernels := $(filter-out $(CSRC)/kernels/platform/cuda%,$(wildcard $(CSRC)/kernels/*/*.cu))
-objects := $(kernels:$(CSRC)/%.cu=$(BUILD)/%.o) $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard device/*.cpp))
+sources := $(filter-out $(CSRC)/kernels/platform/cuda%,$(wildcard $(CSRC)/kernels/*/*.cu))
+kernels := $(sources:$(CSRC)/%.cu=$(BUILD)/%.o)
+device := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard device/*.cpp))
+runtime := $(BUILD)/kernels/common/runtime.o $(BUILD)/kernels/platform/hip_failures.o
 # A shadow stack or a fortified longjmp would refuse the switch between lanes.
 flags := -std=c++17 -march=native -fPIC -fvisibility=hidden -fno-strict-aliasing -MMD -MP \
   -fcf-protection=none -fno-extern-tls-init -D__HIPCC__ -DAPEX_HIP_ARCHITECTURES='"waves of 64"' \
   -Idevice -I$(CSRC)/kernels -I$(CSRC)/include
 
-$(BUILD)/libapex.so.1: $(objects)
-	$(CXX) -shared -static-libstdc++ -static-libgcc -Wl,--no-undefined \
-	  -Wl,--version-script=$(CSRC)/kernels/exports.map $^ -ldl -pthread -o $@
+compile = $(CXX) -I$(BUILD) $(flags) $(OPTIMIZE) -Winvalid-pch -include prelude.h -x c++ -c $< -o $@
+link = $(CXX) -shared -static-libstdc++ -static-libgcc -Wl,--no-undefined \
+  -Wl,--version-script=$(CSRC)/kernels/exports.map $^ -ldl -pthread -o $@
+
+$(BUILD)/libapex.so.1: $(kernels) $(device)
+	$(link)
+
+$(BUILD)/libfaults.so: $(BUILD)/faults.o $(runtime) $(device)
+	$(link)
 
 $(BUILD)/prelude.h.gch: device/prelude.h Makefile
 	@mkdir -p $(@D)
@@ -20,10 +28,13 @@ $(BUILD)/prelude.h.gch: device/prelude.h Makefile
 
 $(BUILD)/kernels/%.o: $(CSRC)/kernels/%.cu $(BUILD)/prelude.h.gch
 	@mkdir -p $(@D)
-	$(CXX) -I$(BUILD) $(flags) $(OPTIMIZE) -Winvalid-pch -include prelude.h -x c++ -c $< -o $@
+	$(compile)
+
+$(BUILD)/faults.o: faults.cu $(BUILD)/prelude.h.gch
+	$(compile)
 
 $(BUILD)/device/%.o: device/%.cpp Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(flags) -O2 -c $< -o $@
 
--include $(objects:.o=.d) $(BUILD)/prelude.h.d
+-include $(kernels:.o=.d) $(device:.o=.d) $(BUILD)/prelude.h.d

@@ -11,8 +11,8 @@
 #include "platform/platform.cuh"
 #include "signatures.h"
 
-// hipLaunchKernel gets only addresses, and HIP's compiler tells the runtime what they point to. Here
-// the casts do so with which this header drops a kernel's type.
+// hipLaunchKernel gets only addresses, and HIP's compiler tells the runtime what they point to.
+// Here the casts do so with which this header drops a kernel's type.
 #define reinterpret_cast emulator::registered
 #include "common/runtime.cuh"
 #undef reinterpret_cast

@@ -78,7 +78,8 @@ void launch(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t 
   const uint64_t blocks = uint64_t(grid.x) * grid.y * grid.z;
   const uint64_t threads = uint64_t(block.x) * block.y * block.z;
   if (!blocks || !threads) throw std::runtime_error("the launch is empty");
-  within("threads in a block", threads, std::min(image().kernels.at(kernel).most_threads, kMostThreads));
+  within("threads in a block", threads,
+         std::min(image().kernels.at(kernel).most_threads, kMostThreads));
   within("threads along x", uint64_t(grid.x) * block.x, UINT32_MAX);
   within("blocks along y or z", std::max(grid.y, grid.z), 65535);
   within("bytes of shared memory", dynamic_bytes, kSharedBytes);

@@ -61,8 +61,6 @@ using std::max, std::min;
 #define __float_as_uint(value) __builtin_bit_cast(uint32_t, float(value))
 #define __uint_as_float(bits) __builtin_bit_cast(float, uint32_t(bits))
 inline float __fdividef(float a, float b) { return a / b; }
-// As in HIP, the compiler may fuse this with an addition.
-inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrt(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(x); }
