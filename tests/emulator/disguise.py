@@ -82,4 +82,5 @@ def put_on(patch: pytest.MonkeyPatch) -> None:
 
     # Streams, memory statistics and autocast are not emulated.
     patch.setattr(torch.cuda, "_lazy_init", _skip)
+    patch.setattr(torch.cuda, "reset_peak_memory_stats", _skip)
     patch.setattr(torch.autocast, "__init__", _autocast_on_the_cpu_alone)
