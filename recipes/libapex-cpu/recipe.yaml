@@ -25,12 +25,17 @@ build:
 requirements:
   build:
     # Not compiler() and stdlib(): those follow the toolkit's variant file, and one build
-    # serves every toolkit. gcc 11 is the oldest that the sources support.
-    - gxx_${{ target_platform }} 11.*
+    # serves every toolkit. gcc 11 is the oldest that the sources support. Not every
+    # mirror has a cross-compiler that old.
+    - gxx_${{ target_platform }} ${{ 11 if target_platform == "linux-64" else 14 }}.*
     - sysroot_${{ target_platform }} 2.17.*
     - ccache >=4.10
     - cmake >=3.27
     - ninja
+  run:
+    # Arm's sysroot of this release does not export it.
+    - if: target_platform != "linux-64"
+      then: __glibc >=2.17,<3.0.a0
   ignore_run_exports:
     by_name:
       # The C++ runtime is linked statically.

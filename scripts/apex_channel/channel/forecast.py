@@ -20,6 +20,7 @@ from apex_channel.channel.packages import (
     Dependencies,
     Hashes,
     Records,
+    by_platform,
     is_package,
     name_parts,
     rank,
@@ -27,9 +28,10 @@ from apex_channel.channel.packages import (
 )
 from apex_channel.channel.variant import variant_of
 from apex_channel.util.errors import PublishError
+from apex_channel.util.platforms import X86
 
-# As in cuda129_h1a2b3c4d_229. The last digit is the minor version.
-GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+)[0-9](?=[_-]|$)")
+# As in cuda129_h1a2b3c4d_229. The last digit is the minor version, unless it is alone, as in rocm7.
+GPU_TOOLKIT = re.compile(r"(cuda|rocm)([0-9]+?)[0-9]?(?=[_-]|$)")
 DIGEST = re.compile(r"(?<![a-z0-9])h[0-9a-f]{8}(?![a-z0-9])")
 CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
 
@@ -38,20 +40,21 @@ CUDA, DRIVER, PYTORCH = "cuda", "__cuda", "pytorch"
 class User:
     package: str  # The name that they ask for.
     family: str
-    driver: int  # The newest major version of CUDA that their driver and GPU run.
+    driver: int  # The newest major version of CUDA that their machine runs, or PyTorch's of HIP.
     pytorch: tuple[str, ...] = ()  # The minor and the flavour that they keep, if any.
 
     def __str__(self) -> str:
-        machine = f"a CUDA {self.driver} driver" if self.family == CUDA else "an AMD GPU"
+        machine = f"a CUDA {self.driver} driver" if self.family == CUDA else f"ROCm {self.driver}"
         beside = " beside PyTorch {} for {}".format(*self.pytorch) if self.pytorch else ""
         return f"{self.package} on {machine}{beside}"
 
     def runs(self, file: str) -> bool:
-        """Whether that build has code for their GPU."""
+        """Whether that build has code for their GPU. One for ROCm serves older runtimes too."""
         toolkit = GPU_TOOLKIT.match(name_parts(file)[2])
         if not toolkit or toolkit[1] != self.family:
             return False
-        return self.family != CUDA or int(toolkit[2]) <= self.driver
+        major = int(toolkit[2])
+        return major <= self.driver if self.family == CUDA else major >= self.driver
 
     def meets(self, spec: str) -> bool:
         """Whatever else a package needs from outside the channel is taken to be there."""
@@ -69,10 +72,12 @@ class Move:
     before: str
     after: str | None
     is_loss: bool
+    platform: str
 
     def __str__(self) -> str:
         before, after = (f and "-".join(name_parts(f)) for f in (self.before, self.after))
         text = f"{self.user} gets {after or 'nothing'} in place of {before}"
+        text = text if self.platform == X86 else f"on {self.platform}, {text}"
         if self.is_loss:
             return f"{text}, and loses the GPU"
         if self.after and not self.user.runs(self.after):
@@ -82,12 +87,13 @@ class Move:
 
 def moves(before: Records, after: Records) -> list[Move]:
     """The users who have a build for their GPU in one index, and get another from the next."""
-    old, new = _Solver(before), _Solver(after)
-    found = []
-    for user in sorted(set(old.users())):
-        (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
-        if was and had_gpu and (was != now or not has_gpu):
-            found.append(Move(user, was, now, not has_gpu))
+    found, later = [], by_platform(after)
+    for platform, records in by_platform(before).items():
+        old, new = _Solver(records), _Solver(later.get(platform, {}))
+        for user in sorted(set(old.users())):
+            (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
+            if was and had_gpu and (was != now or not has_gpu):
+                found.append(Move(user, was, now, not has_gpu, platform))
     return found
 
 
@@ -121,9 +127,10 @@ def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[st
     Of two rivals that are both among `files`, the later at their source counts.
     """
     groups: dict[tuple[object, ...], Timestamps] = defaultdict(dict)
-    for file, one in sorted(index.items()):
-        key = one["name"], one["version"], DIGEST.sub("h", one["build"]), one.get("build_number", 0)
-        groups[key][file] = one.get("timestamp") or 0
+    for platform, records in by_platform(index).items():
+        for file, one in sorted(records.items()):
+            build = DIGEST.sub("h", one["build"]), one.get("build_number", 0)
+            groups[platform, one["name"], one["version"], build][file] = one.get("timestamp") or 0
     found = {}
     for times in groups.values():
         if own := times.keys() & files:
@@ -149,7 +156,7 @@ class _Solver(Dependencies):
             is_library = name in required and not file.startswith(f"{NOARCH}/")
             if is_library or not (toolkit := GPU_TOOLKIT.match(build)):
                 continue
-            family, driver = toolkit[1], int(toolkit[2]) if toolkit[1] == CUDA else 0
+            family, driver = toolkit[1], int(toolkit[2])
             yield User(name, family, driver)
             if (variant := variant_of(build)) and PYTORCH in map(spec_name, self.specs(file)):
                 yield User(name, family, driver, (variant.pytorch, variant.toolkit))

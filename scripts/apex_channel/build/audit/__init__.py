@@ -9,6 +9,7 @@ from apex_channel.build.audit.package import Environment, Package
 from apex_channel.plan.promises import read_promises
 
 CHECKS = (
+    checks.wrong_machine,
     checks.wrong_gpu_code,
     checks.outside_path,
     checks.undeclared_library,
@@ -28,10 +29,9 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
     files = [file for file in environment.files(name) if is_elf(environment.prefix / file)]
 
     faults, binaries = [], []
-    wanted = {key: getattr(promised, key) is not None for key in ("exports", "gpu_code", "imports")}
     for file in files:
         try:
-            if binary := read_binary(environment.prefix, file, **wanted):
+            if binary := read_binary(environment.prefix, file, promised):
                 binaries.append(binary)
         except Damaged as error:
             faults.append(
@@ -41,5 +41,5 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
     # The checks would blame the package for lacking what an unreadable file holds.
     if faults:
         return faults
-    package = Package(environment, name, binaries, promised)
+    package = Package(environment, name, binaries, promised, environment.record(name).subdir)
     return [fault for check in CHECKS for fault in check(package)]
