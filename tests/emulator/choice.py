@@ -2,10 +2,10 @@
 
 # The modules that test a kernel's results, without their `test_`.
 WHOLE = """
-    adam_kernels amp_optimizers channels contrib_optimizers convolutions cross_entropy
-    fast_layer_norm focal_loss fp16_utils fused_dense group_norm groupbn halos index_mul_2d
-    lean_adam linear_cross_entropy masters mlp multi_tensor norm_kernels normalization openfold
-    optimizer_classes optimizer_counts optimizer_kernels optimizer_settings optimizers
+    adam_clipping adam_kernels amp_optimizers channels contrib_optimizers convolutions
+    cross_entropy fast_layer_norm focal_loss fp16_utils fused_dense group_norm groupbn halos
+    index_mul_2d lean_adam linear_cross_entropy masters mlp multi_tensor norm_kernels normalization
+    openfold optimizer_classes optimizer_counts optimizer_kernels optimizer_settings optimizers
     parallel_larc rope scaling softmax swiglu syncbn transducer transformer_block
 """.split()  # noqa: SIM905
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -77,6 +78,7 @@ def put_on(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(_raw, "current_gpu", lambda: CPU)
     patch.setattr(transducer._Lattices, "_check_lengths", lambda *_: None)
     patch.setattr(torch.amp, "GradScaler", lambda _, *a, **named: _GradScaler("cpu", *a, **named))
+    patch.setattr(torch.cuda.amp, "GradScaler", partial(_GradScaler, "cpu"))
     # Only the fast path launches the MLP's kernel, and it would see through the disguise.
     patch.setattr(mlp, "_fast", SimpleNamespace(is_direct=_are_plain))
 

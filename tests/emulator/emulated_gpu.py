@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _launches() -> Counter[str]:
     """For each kernel of the library, over all its instances."""
-    report = _libraries._gpu().apex_emulator_launches
+    report = _libraries.gpu().apex_emulator_launches
     report.restype = ctypes.c_char_p
     text = report().decode().replace("(anonymous namespace)::", "")
     counts: Counter[str] = Counter()

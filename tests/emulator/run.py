@@ -1,6 +1,6 @@
 """Builds the GPU kernels for emulated waves of 64 lanes, and runs the suite's GPU tests on them.
 
-It needs make, g++ (or $CXX), and in this Python a CPU build of torch, pytest and hypothesis.
+It needs x86-64, make, g++ (or $CXX), and in this Python a CPU build of torch, pytest and hypothesis.
 Other arguments go to pytest.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,8 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="a few tests of each kernel")
     parser.add_argument("--partial", action="store_true", help="let kernels go unlaunched")
     options, for_pytest = parser.parse_known_args()
+    if platform.machine() != "x86_64":
+        parser.error("the emulator runs only on x86-64")
     missing = [name for name in ("torch", "pytest", "hypothesis") if not find_spec(name)]
     missing += [name for name in ("make",) if not shutil.which(name)]
     if missing:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import platform
 import re
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 from apex_channel.net.solver import Solver
 from toy import CHECKOUT
 from users import clean_variables
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="not run: needs x86-64")
 
 # The other tests leave nearly all of these in the package cache.
 TOOLS = ["python 3.11.*", "pytorch 2.10.* cpu_mkl*", "pytest", "hypothesis", "numpy"]

@@ -14,18 +14,12 @@
 
 #include "lanes.h"
 
-// Where the padding starts that precedes each kernel with bounds: an instruction for each thread.
+// Where the padding starts that precedes each kernel with bounds: a byte for each thread.
 extern const char* const __start___patchable_function_entries[];
 extern const char* const __stop___patchable_function_entries[];
 
 namespace emulator {
 namespace {
-
-#ifdef __x86_64__
-constexpr int kNopBytes = 1;
-#else
-constexpr int kNopBytes = 4;
-#endif
 
 std::string demangled(const char* symbol) {
   char* text = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
@@ -75,7 +69,7 @@ Image read_image() {
   for (auto padding = __start___patchable_function_entries;
        padding != __stop___patchable_function_entries; ++padding) {
     const char* kernel = *functions.upper_bound(*padding);
-    image.kernels.at(kernel).most_threads = (kernel - *padding) / kNopBytes;
+    image.kernels.at(kernel).most_threads = kernel - *padding;
   }
   return image;
 }
