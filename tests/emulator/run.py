@@ -1,7 +1,7 @@
 """Builds the GPU kernels for emulated waves of 64 lanes, and runs the suite's GPU tests on them.
 
-It needs x86-64, make, g++ (or $CXX), and in this Python a CPU build of torch, pytest and hypothesis.
-Other arguments go to pytest.
+It needs x86-64, make, g++ (or $CXX), and in this Python a CPU build of torch, pytest and
+hypothesis. Other arguments go to pytest.
 """
 
 from __future__ import annotations
