@@ -52,9 +52,10 @@ class Releases:
     def __init__(self, target: Target, solver: Solver) -> None:
         self.target = target
         self._solver = solver
-        self._records = solver.channel_records(target.url, NATIVE, NOARCH)
+        self._records: list[RepoDataRecord] = []
         with suppress(UnavailableError):  # A public bucket refuses an index that it lacks.
             self._records += solver.channel_records(target.url, *MACHINES.keys() - {NATIVE})
+        self._records += solver.channel_records(target.url, NATIVE, NOARCH)
         self._names = {record.name.normalized for record in self._records}
         self._tests = Memo()
 
