@@ -36,6 +36,8 @@ KERNEL_TESTS = (
 )
 # racecheck crashes in cuBLAS's 16-bit products on Hopper, even when told to leave them alone.
 WITHOUT_PRODUCTS = "not ((vocabularies or bias_gradient) and float16)"
+# GroupNorm in fp64 is PyTorch's arithmetic, whose long sums read scratch that they have not written.
+WITHOUT_LONG_SUMS = "not (samples_of_any_size and float64)"
 # Memory pools need PyTorch's cache. The same checks run on gloo, with stand-ins for the pools.
 WITHOUT_POOLS = "not (test_sharded_ranks and nccl)"
 HOW_TO_GET_WHEELS = "Download the wheels as docs/developing/testing.md says, into an empty folder."
@@ -195,7 +197,8 @@ def command_for(step: str, reports: Path) -> tuple[Command, dict[str, str]]:
     if step == "memcheck":
         chosen += ["-k", WITHOUT_POOLS, "apex/tests"]
     else:
-        chosen += ["-k", WITHOUT_PRODUCTS, *(f"apex/tests/test_{name}" for name in KERNEL_TESTS)]
+        chosen += ["-k", f"{WITHOUT_PRODUCTS} and {WITHOUT_LONG_SUMS}"]
+        chosen += [f"apex/tests/test_{name}" for name in KERNEL_TESTS]
     return sanitizer + pytest_command(*chosen), environment
 
 
