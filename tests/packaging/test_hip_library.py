@@ -28,7 +28,7 @@ def test_it_needs_only_glibc_and_the_promised_symbols(library, tmp_path):
     (tmp_path / "lib/libapex.so.1").write_bytes(library)
 
     def faults(**promises):
-        return "\n".join(check_library(tmp_path, "lib/libapex.so.1", promises))
+        return "\n".join(check_library(tmp_path, "lib/libapex.so.1", promises, "linux-64"))
 
     assert faults(gpu_code=GPU, imports=PROMISED, exports=["apex_*"]) == ""
     assert "lacks gfx1201" in faults(gpu_code=f"{GPU};gfx1201")
