@@ -36,7 +36,7 @@ KERNEL_TESTS = (
 )
 # racecheck crashes in cuBLAS's 16-bit products on Hopper, even when told to leave them alone.
 WITHOUT_PRODUCTS = "not ((vocabularies or bias_gradient) and float16)"
-# GroupNorm in fp64 is PyTorch's arithmetic, whose long sums read scratch that they have not written.
+# GroupNorm in fp64 is PyTorch's arithmetic, whose long sums read scratch that nothing has written.
 WITHOUT_LONG_SUMS = "not (samples_of_any_size and float64)"
 # Memory pools need PyTorch's cache. The same checks run on gloo, with stand-ins for the pools.
 WITHOUT_POOLS = "not (test_sharded_ranks and nccl)"
