@@ -34,10 +34,7 @@ def audit(prefix: Path, name: str, promises: Mapping[str, object]) -> list[str]:
             if binary := read_binary(environment.prefix, file, promised):
                 binaries.append(binary)
         except Damaged as error:
-            faults.append(
-                f"{file} cannot be read as an ELF file: {error}. "
-                "Check the steps that write, strip or patch it, then build again."
-            )
+            faults.append(f"{error} Check the steps that write, strip or patch it.")
     # The checks would blame the package for lacking what an unreadable file holds.
     if faults:
         return faults

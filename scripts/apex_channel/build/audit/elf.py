@@ -17,7 +17,7 @@ VERSION_ENTRY_SIZE = 16
 
 
 class Damaged(Exception):
-    """The message says what could not be read."""
+    """The message names the file, and says what could not be read."""
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,18 @@ def read_binary(prefix: Path, path: str, promises: Promises) -> Binary | None:
             return _read(elf, path, promises)
         # On bad input pyelftools raises whatever its parsing runs into.
         except Exception as error:
-            raise Damaged(str(error) or type(error).__name__) from error
+            cause = str(error) or type(error).__name__
+            raise Damaged(f"{path} cannot be read as an ELF file: {cause}.") from error
 
 
 def _read(elf: Any, path: str, promises: Promises) -> Binary:
     sections = list(elf.iter_sections())
     if not sections:
-        raise Damaged("it has no section headers")
+        raise ValueError("it has no section headers")
     for section in sections:
         end = section["sh_offset"] + section["sh_size"]
         if section["sh_type"] != "SHT_NOBITS" and end > elf.stream_len:
-            raise Damaged(f"section {section.name} runs past the end of the file")
+            raise ValueError(f"section {section.name} runs past the end of the file")
 
     tags = [tag for table in elf.iter_sections("SHT_DYNAMIC") for tag in table.iter_tags()]
     search_paths = [
@@ -92,7 +93,7 @@ def _versions(elf: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
             # A wrong count would have pyelftools read one entry billions of times.
             room -= 1 + library["vn_cnt"]
             if room < 0:
-                raise Damaged("its table of symbol versions overflows")
+                raise ValueError("its table of symbol versions overflows")
             yield library.name, tuple(version.name for version in versions)
 
 

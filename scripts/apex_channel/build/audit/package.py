@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import rattler
@@ -24,25 +24,18 @@ class Environment:
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix.resolve()
         records = sorted(self.prefix.glob("conda-meta/*.json"))
-        self._paths = {path.name.rsplit("-", 2)[0]: path for path in records}
-        self._records: dict[str, rattler.PrefixRecord] = {}
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._paths)
-
-    def record(self, name: str) -> rattler.PrefixRecord:
-        if name not in self._records:
-            self._records[name] = rattler.PrefixRecord.from_path(self._paths[name])
-        return self._records[name]
+        paths = {path.name.rsplit("-", 2)[0]: path for path in records}
+        self.names = list(paths)
+        self.record = cache(lambda name: rattler.PrefixRecord.from_path(paths[name]))
 
     def files(self, name: str) -> list[str]:
-        return sorted(map(str, self.record(name).files))
+        """Empty for a library of an unpacked wheel, which has no record, and no links either."""
+        return sorted(map(str, self.record(name).files)) if name in self.names else []
 
     def dependencies(self, name: str) -> list[str]:
         """The installed ones, which leaves out virtual packages."""
         names = (spec_name(spec) for spec in self.record(name).depends)
-        return [name for name in names if name in self._paths]
+        return [name for name in names if name in self.names]
 
     def is_metapackage(self, name: str) -> bool:
         files = self.files(name)

@@ -13,34 +13,21 @@ from rattler import Version
 from apex_channel.build.audit.package import Package
 from apex_channel.channel.packages import spec_name
 
-# The newest symbol version of each major release of gcc. Major releases are all that the
+# The newest GLIBCXX and CXXABI of each major release of gcc. Major releases are all that the
 # compilers' run exports tell apart.
 NEWEST_IN_GCC = {
-    "GLIBCXX": {
-        4: "3.4.20",
-        5: "3.4.21",
-        6: "3.4.22",
-        7: "3.4.24",
-        8: "3.4.25",
-        9: "3.4.28",
-        11: "3.4.29",
-        12: "3.4.30",
-        13: "3.4.32",
-        14: "3.4.33",
-        15: "3.4.34",
-        16: "3.4.36",
-    },
-    "CXXABI": {
-        4: "1.3.8",
-        5: "1.3.9",
-        6: "1.3.10",
-        7: "1.3.11",
-        9: "1.3.12",
-        11: "1.3.13",
-        13: "1.3.14",
-        14: "1.3.15",
-        16: "1.3.17",
-    },
+    4: ("3.4.20", "1.3.8"),
+    5: ("3.4.21", "1.3.9"),
+    6: ("3.4.22", "1.3.10"),
+    7: ("3.4.24", "1.3.11"),
+    8: ("3.4.25", "1.3.11"),
+    9: ("3.4.28", "1.3.12"),
+    11: ("3.4.29", "1.3.13"),
+    12: ("3.4.30", "1.3.13"),
+    13: ("3.4.32", "1.3.14"),
+    14: ("3.4.33", "1.3.15"),
+    15: ("3.4.34", "1.3.15"),
+    16: ("3.4.36", "1.3.17"),
 }
 UNNUMBERED = {"GLIBC_ABI_DT_RELR": "2.36"}
 NUMBERED = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC)_([0-9]{1,4}(?:\.[0-9]{1,4})*)")
@@ -78,7 +65,7 @@ def first_release(version: str) -> Version | None:
         return Version(number)
     if family == "GCC":
         return Version(number.partition(".")[0])
-    table = NEWEST_IN_GCC[family]
+    table = {major: pair[family == "CXXABI"] for major, pair in NEWEST_IN_GCC.items()}
     majors = (major for major, newest in table.items() if Version(number) <= Version(newest))
     return Version(str(min(majors, default=max(table) + 1)))
 

@@ -28,11 +28,6 @@ CHECKS = (checks.wrong_gpu_code, checks.outside_path, checks.leaked_symbol, chec
 PLACES = {"site-packages/": "", "lib/": f"{LIBRARIES}/"}
 
 
-class _Unpacked(Environment):
-    def files(self, name: str) -> list[str]:
-        return []  # The checks look for links among them, and a zip file has none.
-
-
 def audit_wheel(wheel: Path, plan: WheelPlan, packages: Sequence[Path], scratch: Path) -> list[str]:
     """The faults, each with its cause and remedy. `packages` are the plan's, unpacked."""
     with zipfile.ZipFile(wheel) as archive:
@@ -94,10 +89,10 @@ def check_library(
     try:
         binary = read_binary(root, name, promises)
     except Damaged as error:
-        yield f"{name} cannot be read as an ELF file: {error}. Run `clean`, then build again."
+        yield f"{error} Run `clean`, then build again."
         return
     if binary:
-        package = Package(_Unpacked(root), name, [binary], promises, platform)
+        package = Package(Environment(root), name, [binary], promises, platform)
         for check in (checks.wrong_machine, *CHECKS):
             yield from check(package)
         yield from _beyond_manylinux(binary)
