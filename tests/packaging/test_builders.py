@@ -124,10 +124,9 @@ def test_a_recipe_without_meta_yaml_is_refused_before_any_build(tmp_path, tiny_m
     assert not list(toy.root.rglob("*.conda"))
 
 
-def test_the_fetched_versions_are_those_of_the_pixi_environments():
+def test_the_fetched_rattler_build_is_that_of_the_pixi_environment():
     manifest = tomllib.loads((CHECKOUT / "pixi.toml").read_text())
-    for name, version in VERSIONS.items():
-        assert manifest["feature"].get(name, manifest)["dependencies"][name] == f"{version}.*"
+    assert manifest["dependencies"]["rattler-build"] == f"{VERSIONS['rattler-build']}.*"
 
 
 def test_both_forms_of_each_real_recipe_use_ccache_or_neither_does():

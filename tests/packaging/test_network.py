@@ -13,6 +13,7 @@ from apex_channel.net.network import PUBLIC_URL, VARIABLES, Network
 from apex_channel.net.solver import Solver
 from apex_channel.net.tools import BUILDERS
 from apex_channel.util.errors import InputError
+from apex_channel.util.layout import tools_folder
 from building import installed, published
 from loopback import PACKAGE, serve_folder, serve_proxy, write_certificates, write_channel
 from toy import CPU, DRIVER_ENVIRONMENT, Toy
@@ -57,9 +58,9 @@ class User:
 
 @pytest.fixture
 def user(tmp_path, monkeypatch):
-    for builder in BUILDERS:
-        installed(builder)
-    (tmp_path / "home").mkdir()
+    (tools := tmp_path / "home/.local/share" / tools_folder().name).mkdir(parents=True)
+    for prefix in map(installed, BUILDERS[1:]):  # The mirrors here could not provide them.
+        (tools / prefix.name).symlink_to(prefix)
     own = {"HOME": str(tmp_path / "home"), "RATTLER_CACHE_DIR": str(tmp_path / "cache")}
     foreign = ("CONDA", "MAMBA", "PIXI_HOME", "PIXI_PROJECT", "RATTLER", "XDG", *VARIABLES)
     monkeypatch.setenv("SSL_CERT_FILE", "")  # So that it is put back, should a Solver set it.
@@ -211,7 +212,7 @@ def test_proxy_variables_come_first_and_no_proxy_is_obeyed(user, site):
     ],
 )
 def test_a_mirror_is_found_in_each_usual_place(user, site, tmp_path, file, text):
-    before = Solver().fingerprint
+    before = Solver().network.channel
     with serve_folder(site) as mirror:
         host = PUBLIC_URL.rpartition("/")[0]
         url = f"http://{mirror.address}"
@@ -219,7 +220,7 @@ def test_a_mirror_is_found_in_each_usual_place(user, site, tmp_path, file, text)
         solver = Solver()
         solver.install(solver.solve([PACKAGE], solver.machine), tmp_path / "env")
     assert (tmp_path / f"env/share/{PACKAGE}.txt").read_text() == "mirrored\n"
-    assert solver.fingerprint != before
+    assert solver.network.channel != before
 
 
 def test_the_next_mirror_serves_when_the_first_is_down(user, site):

@@ -93,8 +93,8 @@ class Network:
         config.unset("proxy-config")
         urls = [f"{mirror.url}/" for mirror in self.mirrors if mirror.scheme != "file"]
         if urls and urls != [f"{PUBLIC_URL}/"]:
-            # pixi asks for the public URL. The others ask for the first mirror's, so that its
-            # index is not cached under the public one's name.
+            # The first mirror's URL is asked for, so that its index is not cached under the public
+            # one's name. The user's entry for that is replaced too, since it may hold a password.
             for asked in {f"{PUBLIC_URL}/", urls[0]}:
                 config.set(f"mirrors.{json.dumps(asked)}", json.dumps(urls))
         if not self.verifies:
@@ -186,9 +186,8 @@ def _mirrors(pixi: rattler.Config, conda: CondaConfig) -> list[Mirror]:
     ]
     choices.append([Mirror.parse(s.value, s.place) for s in conda.mirrored_channels])
     for bases in (conda.custom_channels, conda.channel_alias):
-        choices.append(
-            [Mirror.parse(f"{s.value.rstrip('/')}/{UPSTREAM_CHANNEL}", s.place) for s in bases]
-        )
+        urls = ((f"{one.value.rstrip('/')}/{UPSTREAM_CHANNEL}", one.place) for one in bases)
+        choices.append([Mirror.parse(url, place) for url, place in urls])
     choices = [*filter(None, choices), [Mirror.parse(PUBLIC_URL, UPSTREAM_CHANNEL)]]
     # Installers write a list that begins with the public URL. It must not hide a user's choice.
     return next((urls for urls in choices if urls[0].private_url != PUBLIC_URL), choices[0])
