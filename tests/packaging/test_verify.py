@@ -156,6 +156,17 @@ def test_a_lost_or_altered_file_fails_although_it_is_cached(quick):
     assert f"cannot fetch {files[0].name}" in quick.summary()
 
 
+def test_a_package_with_no_hash_in_the_index_fails_and_is_not_passed_over(quick):
+    ship(quick.channel, "cpu_pytorch21_0")
+    file = ship(quick.channel, "cpu_pytorch22_0")
+    index = json.loads((path := file.with_name("repodata.json")).read_text())
+    del (index["packages"] | index["packages.conda"])[file.name]["sha256"]
+    path.write_text(json.dumps(index))
+    path.with_suffix(".json.zst").unlink()
+    assert "does not have the SHA-256" in quick.verify(status=4)
+    assert [row[0] for row in quick.rows().values()] == ["passed", "failed"]
+
+
 def test_each_environment_is_deleted_before_the_next(quick):
     only_one = 'envs=("$PREFIX"/../../*/env); [ ${#envs[@]} = 1 ] && [ -d "$envs" ]'
     for minor in (1, 2, 3):

@@ -5,19 +5,13 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rattler import RepoDataRecord
 from rattler.package_streaming import PackageArchive
 from ruamel.yaml import YAML, YAMLError
 
-from apex_channel.channel.packages import (
-    NOARCH,
-    Dependencies,
-    best_add_ons,
-    by_platform,
-    is_package,
-)
+from apex_channel.channel.catalog import Catalog, latest, top
+from apex_channel.channel.packages import NOARCH, Dependencies, best_add_ons, by_platform
 from apex_channel.channel.targets import Target
 from apex_channel.channel.variant import Variant, variant_of
 from apex_channel.net.solver import Solver
@@ -61,33 +55,23 @@ class Releases:
 
     def all(self) -> list[Release]:
         """Those of this machine's platform."""
-        by_file = {_file(one): one for one in self._records if is_package(_file(one))}
-        own = by_platform({f: json.loads(one.to_json()) for f, one in by_file.items()}).get(
-            NATIVE, {}
-        )
-        newest: dict[str, tuple[Variant, dict[str, RepoDataRecord]]] = {}
-        for record in sorted((by_file[file] for file in own), key=_preference):
-            if variant := variant_of(record.build, NATIVE):
-                newest.setdefault(variant.id, (variant, {}))[1][record.name.normalized] = record
+        by_file = {f"{one.subdir}/{Path(one.file_name).name}": one for one in self._records}
+        # A package with no hash must not be passed over. It fails when it is fetched.
+        index = {f: {"sha256": "none"} | json.loads(one.to_json()) for f, one in by_file.items()}
+        own = by_platform(index).get(NATIVE, {})
+        newest: dict[str, tuple[Variant, list[str]]] = {}
+        for file in map(top, latest(Catalog.infer(index).entries, index)):
+            if file in own and (variant := variant_of(own[file]["build"], NATIVE)):
+                newest.setdefault(variant.id, (variant, []))[1].append(file)
         if not newest:
             raise UnavailableError(
                 f"{self.target.name} lists no variant for {NATIVE}: no build string there starts "
                 "like cuda129_pytorch210. Check --channel, or publish to it first."
             )
-        graph = Dependencies(own)
-        add_ons = graph.add_ons()
-        releases = []
-        for variant, named in newest.values():
-            # A later release may require a name that was the variant's own in an earlier one.
-            files = map(_file, named.values())
-            needed = [by_file[need] for file in files for need in graph.closure(file)]
-            packages = [
-                one
-                for one in named.values()
-                if not any(n.name == one.name and _preference(n) > _preference(one) for n in needed)
-            ]
-            fitting = best_add_ons([_file(one) for one in packages], add_ons)
-            releases.append(Release(variant, packages, [by_file[f] for f in fitting]))
+        add_ons, releases = Dependencies(own).add_ons(), []
+        for variant, files in newest.values():
+            fitting = [by_file[file] for file in best_add_ons(files, add_ons)]
+            releases.append(Release(variant, [by_file[file] for file in files], fitting))
         return sorted(releases, key=lambda r: (r.variant.toolkit, r.variant.rank))
 
     def own(self, records: list[RepoDataRecord]) -> list[RepoDataRecord]:
@@ -113,15 +97,6 @@ class Releases:
                 return _parse_tests(asyncio.run(_read_test_files(file)))
             except (OSError, ValueError, TypeError, KeyError, AttributeError, YAMLError) as error:
                 raise SuiteError(f"cannot read the tests in {file.name}. {remedy}") from error
-
-
-def _file(record: RepoDataRecord) -> str:
-    return f"{record.subdir}/{Path(record.file_name).name}"
-
-
-def _preference(record: RepoDataRecord) -> tuple[Any, ...]:
-    built = record.timestamp.timestamp() if record.timestamp else 0
-    return record.version, record.build_number, built
 
 
 async def _read_test_files(package: Path) -> dict[str, bytes | None]:
