@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zstandard
 
-from apex_channel.channel.backends.folder import update_indexes
+from bare_channels import update_indexes
 
 ON_GPU = '<properties><property name="gpu" value="true"/></properties>'
 # As the shipped suite does it: the GPU test skips itself unless it finds one.

@@ -5,13 +5,13 @@ import json
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
-from apex_channel.channel.backends.folder import update_indexes
 from apex_channel.net.solver import Solver
 from apex_channel.net.tools import Tools
 from apex_channel.plan.renders import Renderer
 from apex_channel.plan.variant_files import load_variants
 from apex_channel.util.layout import Project
 from apex_channel.util.memo import Memo
+from bare_channels import update_indexes
 from toy import CHECKOUT
 
 EARLIER, LATER = 1_700_000_000_000, 1_700_000_600_000

@@ -9,9 +9,9 @@ import pytest
 import zstandard
 
 from apex_channel.channel.backends import folder as channel_module
-from apex_channel.channel.backends.folder import publish
 from apex_channel.util.errors import PublishError
 from apex_channel.util.files import copy_atomically, sha256
+from bare_channels import publish
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from apex_channel.channel.backends.folder import publish, update_indexes
 from apex_channel.channel.catalog import Catalog
 from apex_channel.channel.page import render
 from apex_channel.channel.passed_wheels import record_path, recorded
 from apex_channel.net.condarc import channel_url
+from bare_channels import publish, update_indexes
 from publishing import Built, InFolder
 from stand_ins import add_package
 from toy import CPU, GPU, Toy

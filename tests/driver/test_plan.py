@@ -2,6 +2,7 @@
 
 import pytest
 
+from apex_channel.channel.only import matching
 from apex_channel.channel.variant import Variant
 from apex_channel.plan.planner import select
 from apex_channel.util.errors import InputError
@@ -45,9 +46,22 @@ def test_only_selects_by_glob(patterns, ids):
 
 
 def test_on_arm_a_glob_means_arm_unless_it_says_otherwise(monkeypatch):
-    monkeypatch.setattr("apex_channel.channel.variant.NATIVE", ARM)
+    monkeypatch.setattr("apex_channel.plan.planner.NATIVE", ARM)
     assert select(VARIANTS, []) == select(VARIANTS, ["*2.10"]) == VARIANTS[4:]
     assert select(VARIANTS, [f"{CPU}-x86_64", f"{CPU}-aarch64"]) == [VARIANTS[1], VARIANTS[4]]
+
+
+@pytest.mark.parametrize(
+    ("glob", "ids"),
+    [
+        (CPU, {CPU, f"{CPU}-aarch64"}),
+        (f"{CPU}-x86_64", {CPU}),
+        ("cpu-aarch64", {f"{CPU}-aarch64", "cpu-wheel-aarch64"}),
+        ("sdist", {"sdist"}),
+    ],
+)
+def test_in_publishing_a_glob_means_every_platform_unless_it_says_otherwise(glob, ids):
+    assert matching([CPU, f"{CPU}-aarch64", GPU, "cpu-wheel-aarch64", "sdist"], [glob]) == ids
 
 
 @pytest.mark.parametrize(

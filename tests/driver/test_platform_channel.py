@@ -9,7 +9,7 @@ import rattler
 import hosts
 from apex_channel.channel import outputs
 from apex_channel.channel.catalog import EMULATED, Catalog, make_entry, make_trial
-from apex_channel.channel.wheels import REPLACED, Wheel, current_wheels, id_of
+from apex_channel.channel.wheels import REPLACED, Wheel, id_of, preferred
 from apex_channel.util.junit import Tally
 from apex_channel.util.platforms import ARM, SUFFIXES, X86
 from publishing import Built, pack, sha
@@ -126,5 +126,5 @@ def test_a_wheel_replaces_only_those_of_its_platform():
     for file in (named(3, "x86_64"), named(2, "aarch64"), named(1, "aarch64")):
         catalog.add_wheels([(file, wheel)])
     assert catalog.hidden() == {named(2, "aarch64"): REPLACED}
-    current = current_wheels(json.loads(catalog.encode())["wheels"])
+    current = preferred(json.loads(catalog.encode())["wheels"])
     assert list(map(id_of, current)) == ["cpu-wheel", "cpu-wheel-aarch64"]

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex_channel.channel.backends import static
-from apex_channel.channel.backends.folder import publish
 from apex_channel.channel.catalog import make_trial
 from apex_channel.channel.packages import Dependencies
 from apex_channel.channel.results import add_results
 from apex_channel.channel.targets import parse_target
 from apex_channel.util.junit import Tally
+from bare_channels import publish
 from publishing import Built, InFolder, pack, stem
 from toy import CPU, GPU
 

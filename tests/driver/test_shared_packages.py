@@ -3,13 +3,13 @@
 import pytest
 
 from apex_channel.channel import outputs
-from apex_channel.channel.backends.folder import publish
 from apex_channel.channel.catalog import make_entry, top
 from apex_channel.channel.forecast import in_order
 from apex_channel.channel.targets import parse_target
 from apex_channel.net.solver import Solver
 from apex_channel.testing.releases import Releases
 from apex_channel.util.layout import Output
+from bare_channels import publish
 from publishing import InFolder, pack, sha, stem
 
 DIGEST = "h0123abcd"

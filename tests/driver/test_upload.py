@@ -81,7 +81,7 @@ def test_a_package_without_a_record_stays_behind(in_folder, built, upload):
     outputs.record_path(built.output, GPU).unlink()
     upload(in_folder, built)
     assert in_folder.hashes.keys() == {built.file("glue"), built.file("app-1.0-cpu")}
-    assert "matches no tested variant" in upload(in_folder, built, "--only", GPU, status=2)
+    assert "matches no variant" in upload(in_folder, built, "--only", GPU, status=2)
 
 
 @pytest.mark.parametrize(

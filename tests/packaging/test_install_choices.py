@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from apex_channel import __version__
-from apex_channel.channel.backends.folder import update_indexes
+from bare_channels import update_indexes
 from stand_ins import add_package, add_pytorch_channels, add_rendered, render_recipes
 from users import CLIENTS, User
 

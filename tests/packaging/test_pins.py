@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from apex_channel.channel.backends.folder import update_indexes
+from bare_channels import update_indexes
 from stand_ins import EARLIER, LATER, add_package, add_rendered, render_recipes
 
 PYTORCH = {

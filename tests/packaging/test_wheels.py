@@ -122,7 +122,7 @@ def test_a_pytorch_that_fails_its_hash_is_not_tested_with(toy, index):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--only", "cuda192"], 'matches no toolkit. Did you mean "cuda129"?'),
+        (["--only", "cuda192"], 'matches no variant. Did you mean "cuda129"?'),
         (["--python", "/nowhere/python"], '"/nowhere/python" is no Python 3.10 or later'),
         (["--torch-index", f"http://{LOGIN}@{HOST}"], "with no password"),
     ],

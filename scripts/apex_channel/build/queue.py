@@ -9,7 +9,7 @@ from apex_channel.build.builders import Builder
 from apex_channel.build.scheduler import Attempt, Run, Step
 from apex_channel.build.store import Artifact, Store, WheelStore
 from apex_channel.build.wheel import make_wheel
-from apex_channel.channel.backends.folder import publish
+from apex_channel.channel.backends.folder import Folder
 from apex_channel.channel.channels import Channel
 from apex_channel.channel.packages import spec_name
 from apex_channel.plan.inputs import snapshot
@@ -18,7 +18,7 @@ from apex_channel.plan.recipes import Build
 from apex_channel.plan.upstream import Downloads
 from apex_channel.plan.wheels import WheelPlan
 from apex_channel.util.errors import AuditError, BuildError
-from apex_channel.util.files import sha256
+from apex_channel.util.files import copy_atomically, sha256
 from apex_channel.util.resources import GB
 
 # The memory that one job takes. An extension that includes PyTorch's headers takes the most.
@@ -69,7 +69,9 @@ class BuildQueue:
 
     def stage(self, builds: list[Build], scratch: Path) -> Path:
         """A private channel that holds these builds and no others."""
-        publish({build.file: self.store.path(build) for build in builds}, scratch / "channel")
+        for build in builds:
+            copy_atomically(self.store.path(build), scratch / "channel" / build.file)
+        Folder(scratch / "channel").refresh({})
         return scratch / "channel"
 
     def _order(self, build: Build, downloads: Downloads) -> Iterator[Step]:

@@ -109,13 +109,8 @@ class WheelStore:
         if target != wheel.path:
             copy_atomically(wheel.path, target)
         origin = {"sha256": wheel.sha256, "packages": wheel.packages}
-        record = {
-            "format": RECORD_FORMAT,
-            **origin,
-            "toolkit": plan.variant.toolkit,
-            "tests": tests,
-        }
-        write_json(passed_wheels.record_path(target), record)
+        record = {"format": RECORD_FORMAT, **origin, "toolkit": plan.variant.toolkit}
+        write_json(passed_wheels.record_path(target), record | {"tests": tests})
         self._memo.put(_key(plan), {"file": target.name, **origin})
         for earlier in set(self._wheels(plan)) - {target}:
             passed_wheels.record_path(earlier).unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from apex_channel.channel.wheels import toolkit_of
 from apex_channel.net.credentials import quoted
 from apex_channel.util.errors import InputError, PublishError
 from apex_channel.util.files import display, scratch_folder, sha256
+from apex_channel.util.processes import ask
 
 
 def attach(folder: Path, tag: str, note: Note, dry_run: bool) -> None:
@@ -80,12 +80,7 @@ def _digest(tag: str, asset: dict[str, Any]) -> str:
 
 
 def _gh(*arguments: str) -> str:
-    done = subprocess.run(
-        ["gh", "release", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-    )
+    done = ask(["gh", "release", *arguments])
     if done.returncode and "immutable release" in done.stderr.lower():
         raise PublishError(
             f"the release {arguments[1]} is published and immutable, so it takes no more files. "

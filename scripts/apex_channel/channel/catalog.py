@@ -9,17 +9,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any, TypedDict
 
-from apex_channel.channel.packages import (
-    Dependencies,
-    Hashes,
-    Record,
-    Records,
-    best_add_ons,
-    by_platform,
-    is_package,
-    name_parts,
-    rank,
-)
+from apex_channel.channel import packages
+from apex_channel.channel.packages import Hashes, Record, Records, is_package, name_parts, rank
 from apex_channel.channel.variant import variant_of
 from apex_channel.channel.wheels import REPLACED, Wheel, Wheels, is_wheel, later_builds
 from apex_channel.util.errors import PublishError
@@ -76,8 +67,8 @@ def make_trial(
     )
 
 
-def make_entry(variant: str, packages: Hashes, trials: Iterable[Trial] = ()) -> Entry:
-    return Entry(id=variant, packages=packages, trials=list(trials), tested_with={})
+def make_entry(variant: str, hashes: Hashes, trials: Iterable[Trial] = ()) -> Entry:
+    return Entry(id=variant, packages=hashes, trials=list(trials), tested_with={})
 
 
 def top(entry: Entry) -> str:
@@ -98,9 +89,8 @@ def _is_trial(value: Any) -> bool:
         case {"by": str(), "passed": bool(), "tests": dict(tests), "gpu_tests": dict(gpu_tests)}:
             texts = (value.get(key, 0) for key in ("python", "gpu", "date"))
             counts = (one.get(name) for one in (tests, gpu_tests) for name in OUTCOMES)
-            return all(isinstance(text, str | None) for text in texts) and all(
-                isinstance(count, int) for count in counts
-            )
+            has_texts = all(isinstance(text, str | None) for text in texts)
+            return has_texts and all(isinstance(count, int) for count in counts)
     return False
 
 
@@ -111,7 +101,7 @@ def _is_yank(file: str, value: object) -> bool:
     return False
 
 
-def load_document(data: bytes, place: str, remedy: str) -> dict[str, Any]:
+def load_document(data: bytes, place: str) -> dict[str, Any]:
     """A JSON object of this format. It is empty if the data is damaged."""
     try:
         content = json.loads(data)
@@ -120,7 +110,7 @@ def load_document(data: bytes, place: str, remedy: str) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         return {}
     if content["format"] > FORMAT:
-        raise PublishError(f"{place} has format {content['format']}, from a later driver. {remedy}")
+        raise PublishError(f"{place} is from a later driver. Update apex-channel.")
     return content
 
 
@@ -135,7 +125,7 @@ class Catalog:
 
     @staticmethod
     def parse(data: bytes, channel: str) -> "Catalog":
-        content = load_document(data, f"{channel}/{CATALOG}", "Update apex-channel.")
+        content = load_document(data, f"{channel}/{CATALOG}")
         match {"wheels": {}} | content:
             case {"variants": list(entries), "yanks": dict(yanks), "wheels": dict(wheels)}:
                 is_sound = all(map(is_entry, entries)) and all(map(_is_yank, yanks, yanks.values()))
@@ -156,15 +146,13 @@ class Catalog:
         """
         index = {file: one for file, one in index.items() if is_package(file) and one.get("sha256")}
         entries: dict[tuple[str, ...], Entry] = {}
-        for platform, records in by_platform(index).items():
-            graph = Dependencies(records)
+        for platform, records in packages.by_platform(index).items():
+            graph = packages.Dependencies(records)
             roots = set(graph.roots()) - (add_ons := graph.add_ons()).keys()
             for root in sorted(roots, key=lambda file: (index[file].get("timestamp", 0), file)):
                 found = variant_of((parts := name_parts(root))[2], platform)
-                tops = [*best_add_ons([root], add_ons), root]
-                hashes = {
-                    file: index[file]["sha256"] for one in tops for file in graph.closure(one)
-                }
+                tops = [*packages.best_add_ons([root], add_ons), root]
+                hashes = {f: index[f]["sha256"] for one in tops for f in graph.closure(one)}
                 entry = make_entry(found.id if found else "-".join(parts), hashes)
                 entries.setdefault(tuple(hashes), entry)
         return Catalog({"format": FORMAT, "variants": list(entries.values()), "yanks": {}})
@@ -228,7 +216,8 @@ def with_stranded(states: Hidden, records: Records) -> Hidden:
     """Works out afresh which packages must leave the index with those that are yanked."""
     yanked = {file: state for file, state in states.items() if state != STRANDED}
     views = [
-        (view, Dependencies(view).stranded(set(yanked))) for view in by_platform(records).values()
+        (one, packages.Dependencies(one).stranded({*yanked}))
+        for one in packages.by_platform(records).values()
     ]
     usable = {file for view, lost in views for file in view.keys() - lost}  # On some platform.
     return yanked | dict.fromkeys(sorted({f for _, lost in views for f in lost} - usable), STRANDED)

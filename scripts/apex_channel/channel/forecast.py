@@ -14,18 +14,9 @@ from functools import cache
 
 from rattler import MatchSpec, PackageRecord
 
+from apex_channel.channel import packages
 from apex_channel.channel.catalog import Entry, Timestamps
-from apex_channel.channel.packages import (
-    NOARCH,
-    Dependencies,
-    Hashes,
-    Records,
-    by_platform,
-    is_package,
-    name_parts,
-    rank,
-    spec_name,
-)
+from apex_channel.channel.packages import Dependencies, Hashes, Records, name_parts, rank, spec_name
 from apex_channel.channel.variant import variant_of
 from apex_channel.util.errors import PublishError
 from apex_channel.util.platforms import X86
@@ -87,8 +78,8 @@ class Move:
 
 def moves(before: Records, after: Records) -> list[Move]:
     """The users who have a build for their GPU in one index, and get another from the next."""
-    found, later = [], by_platform(after)
-    for platform, records in by_platform(before).items():
+    found, later = [], packages.by_platform(after)
+    for platform, records in packages.by_platform(before).items():
         old, new = _Solver(records), _Solver(later.get(platform, {}))
         for user in sorted(set(old.users())):
             (was, had_gpu), (now, has_gpu) = old.solve(user), new.solve(user)
@@ -98,11 +89,9 @@ def moves(before: Records, after: Records) -> list[Move]:
 
 
 def require_no_loss(found: list[Move], channel: str, remedy: str) -> None:
-    if losses := [f"  {move}" for move in found if move.is_loss]:
+    if losses := "".join(f"  {move}\n" for move in found if move.is_loss):
         head = f"that would take the GPU from users of {channel}, so nothing was changed:"
-        raise PublishError(
-            "\n".join([head, *losses, f"{remedy}, or accept the loss with --force."])
-        )
+        raise PublishError(f"{head}\n{losses}{remedy}, or accept the loss with --force.")
 
 
 def in_order(entries: Sequence[Entry]) -> Hashes:
@@ -127,7 +116,7 @@ def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[st
     Of two rivals that are both among `files`, the later at their source counts.
     """
     groups: dict[tuple[object, ...], Timestamps] = defaultdict(dict)
-    for platform, records in by_platform(index).items():
+    for platform, records in packages.by_platform(index).items():
         for file, one in sorted(records.items()):
             build = DIGEST.sub("h", one["build"]), one.get("build_number", 0)
             groups[platform, one["name"], one["version"], build][file] = one.get("timestamp") or 0
@@ -135,9 +124,7 @@ def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[st
     for times in groups.values():
         if own := times.keys() & files:
             best = max(own, key=lambda file: (at_source.get(file) or times[file], file))
-            if rivals := {
-                f: time for f, time in times.items() if f != best and time >= times[best]
-            }:
+            if rivals := {f: t for f, t in times.items() if f != best and t >= times[best]}:
                 found[best] = rivals
     return found
 
@@ -145,7 +132,7 @@ def outranked(files: Set[str], index: Records, at_source: Timestamps) -> dict[st
 class _Solver(Dependencies):
     def __init__(self, records: Records) -> None:
         super().__init__(
-            {file: records[file] for file in sorted(filter(is_package, records))[::-1]}
+            {f: records[f] for f in sorted(filter(packages.is_package, records), reverse=True)}
         )
 
     def users(self) -> Iterator[User]:
@@ -153,7 +140,7 @@ class _Solver(Dependencies):
         required = {spec_name(spec) for file in self._records for spec in self.specs(file)}
         for file in self._records:
             name, _, build = name_parts(file)
-            is_library = name in required and not file.startswith(f"{NOARCH}/")
+            is_library = name in required and not file.startswith(f"{packages.NOARCH}/")
             if is_library or not (toolkit := GPU_TOOLKIT.match(build)):
                 continue
             family, driver = toolkit[1], int(toolkit[2])
@@ -183,9 +170,8 @@ class _Solver(Dependencies):
         def installs(file: str) -> bool:
             if file not in known:
                 known[file] = True  # Ends a cycle of requirements.
-                known[file] = all(map(user.meets, self.specs(file))) and all(
-                    any(map(installs, choices)) for choices in self.of(file)
-                )
+                needs = (any(map(installs, choices)) for choices in self.of(file))
+                known[file] = all(map(user.meets, self.specs(file))) and all(needs)
             return known[file]
 
         return installs
@@ -193,4 +179,4 @@ class _Solver(Dependencies):
 
 @cache
 def _matches(spec: str, name: str, version: str, build: str) -> bool:
-    return MatchSpec(spec).matches(PackageRecord(name, version, build, 0, NOARCH))
+    return MatchSpec(spec).matches(PackageRecord(name, version, build, 0, packages.NOARCH))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,9 +29,7 @@ def tested_entries(output: Output) -> list[catalog.Entry]:
     """Each variant whose latest run there passed."""
     entries = {entry["id"]: entry for entry in _reported(output)}
     for path in sorted(record_path(output, "").parent.glob("[!.]*.json")):
-        content: Any = catalog.load_document(
-            path.read_bytes(), display(path), "Update apex-channel."
-        )
+        content: Any = catalog.load_document(path.read_bytes(), display(path))
         content.pop("format", None)
         if not catalog.is_entry(content) or not all(trial["passed"] for trial in content["trials"]):
             raise InputError(f"{display(path)} is damaged. Run build-all there again.")
@@ -45,12 +42,8 @@ def offer(output: Output, entry: catalog.Entry) -> Offer:
     paths = {file: _locate(output, file, sha) for file, sha in entry["packages"].items()}
     # The store's folders are named by digest, which covers all inputs of a build.
     by_inputs = {f for f, path in paths.items() if path.parts[-3] in name_parts(f)[2]}
-    return Offer(
-        entry,
-        display(output.root),
-        lambda file, path: bool(shutil.copyfile(paths[file], path)),
-        frozenset(by_inputs),
-    )
+    origin = display(output.root)
+    return Offer(entry, origin, lambda file, to: shutil.copyfile(paths[file], to), by_inputs)
 
 
 def _locate(output: Output, file: str, sha: str) -> Path:
@@ -79,12 +72,10 @@ def _reported(output: Output) -> Iterator[catalog.Entry]:
         for one in json.loads(output.report.read_bytes())["variants"]:
             if one["result"] not in PASSED:
                 continue
-            trials = []
-            for check in one["checks"]:
-                tally = Tally(Counter(check["tests"]), Counter(check["gpu_tests"]))
-                trials.append(
-                    catalog.make_trial("build-all", check["python"], None, date, tally, True)
-                )
+            trials = [
+                catalog.make_trial("build-all", check["python"], None, date, Tally.of(check), True)
+                for check in one["checks"]
+            ]
             hashes = {package["file"]: package["sha256"] for package in one["packages"]}
             if not catalog.is_entry(entry := catalog.make_entry(one["id"], hashes, trials)):
                 raise ValueError

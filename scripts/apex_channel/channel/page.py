@@ -6,6 +6,7 @@ import html
 import shlex
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from typing import Any
 
 from rattler import Version
 from rattler.exceptions import InvalidVersionError
@@ -21,17 +22,9 @@ from apex_channel.channel.catalog import (
     top,
 )
 from apex_channel.channel.packages import Records, name_parts, rank
-from apex_channel.channel.wheels import (
-    Wheel,
-    Wheels,
-    current_wheels,
-    folder_of,
-    id_of,
-    toolkit_of,
-    version_of,
-)
+from apex_channel.channel.wheels import Wheels, folder_of, id_of, preferred, toolkit_of, version_of
 from apex_channel.net.network import UPSTREAM_CHANNEL
-from apex_channel.util.junit import OUTCOMES
+from apex_channel.util.junit import counts_text
 from apex_channel.util.layout import CHANNEL_NAME
 from apex_channel.util.platforms import SUFFIXES, platform_in
 
@@ -68,16 +61,13 @@ def render(catalog: Catalog, index: Records, urls: Sequence[str], wheels: Wheels
         body += [tag("p", "No variant is published here."), *_pip(wheels, urls[0])]
     body += _others(index.keys() - {file for entry in current for file in entry["packages"]})
     body += _yanks(catalog, wheels)
-    style, script = (
-        files(__package__).joinpath(f"page.{one}").read_text("utf-8") for one in ("css", "js")
-    )
-    policy = (
-        f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
-    )
+    own = files(__package__)
+    style, script = (own.joinpath(f"page.{one}").read_text("utf-8") for one in ("css", "js"))
+    policy = f"img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
     head = [
         '<meta charset="utf-8">',
         MARK,
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+        f'<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; {policy}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         '<link rel="icon" href="data:,">',
         tag("title", CHANNEL_NAME),
@@ -105,7 +95,7 @@ def _lines_of_apex(
     pairs = [entry for entry, name in zip(entries, names, strict=True) if name == PAIR]
     pairs.sort(key=lambda entry: rank(index[top(entry)]), reverse=True)
     toolkits = [entry["id"].partition("-")[0] for entry in pairs]
-    files = {toolkit_of(file): file for file in reversed(current_wheels(wheels))}
+    files = {toolkit_of(file): file for file in reversed(preferred(wheels))}
     lines = []
     if pairs:
         who = "You have PyTorch in a conda environment. It stays as it is, whatever installed it."
@@ -140,22 +130,22 @@ def _pip_line(file: str) -> str:
 
 def _pip(wheels: Wheels, url: str) -> list[Html]:
     parts = []
-    for file, wheel in current_wheels(wheels).items():
+    for file, wheel in preferred(wheels).items():
         title = id_of(file).replace("-wheel", "") if toolkit_of(file) else "From source"
         parts += [tag("h3", title), _command(_pip_line(file), url)]
-        parts += [tag("p", _wheel_tests(wheel))] if toolkit_of(file) else []
+        parts += [tag("p", _wheel_tests(wheel["tests"]))] if toolkit_of(file) else []
     advice = "Install PyTorch first. Keep each line whole: the apex on PyPI is unrelated."
     return [tag("h2", "With pip"), tag("p", advice), *parts] if parts else []
 
 
-def _wheel_tests(wheel: Wheel) -> str:
+def _wheel_tests(tests: list[dict[str, Any]]) -> str:
     """build-all runs the suite on the conda packages, and only a short check on their wheel."""
     sentences = []
     for is_short, words in ((False, "Tested with"), (True, "Passed a short check with")):
-        runs = (run for run in wheel["tests"] if (run.get("by") == "build-all") == is_short)
+        runs = (run for run in tests if (run.get("by") == "build-all") == is_short)
         if torches := sorted({str(run.get("torch")) for run in runs}, key=_version):
             sentences.append(f"{words} PyTorch {', '.join(torches)}.")
-    is_emulated = all("emulator" in run for run in wheel["tests"])
+    is_emulated = all("emulator" in run for run in tests)
     return " ".join(sentences + ["It has run only under qemu."] * is_emulated)
 
 
@@ -193,9 +183,8 @@ def _status(entry: Entry) -> tuple[str, str]:
         return "unknown", "no record of tests"
     if all(trial["by"] == EMULATED for trial in trials):
         return "partly", "run only under qemu"
-    return (
-        ("tested", "tested") if entry["id"].startswith("cpu-") else ("partly", "not run on a GPU")
-    )
+    is_for_cpu = entry["id"].startswith("cpu-")
+    return ("tested", "tested") if is_for_cpu else ("partly", "not run on a GPU")
 
 
 def _variant(entry: Entry, url: str) -> Html:
@@ -208,8 +197,8 @@ def _variant(entry: Entry, url: str) -> Html:
             tag("span", "passed") if trial["passed"] else tag("b", "failed", class_="failed"),
             trial["python"] or "-",
             _gpu(trial),
-            _counts(trial["tests"]),
-            _counts(trial["gpu_tests"]),
+            counts_text(trial["tests"]) or "-",
+            counts_text(trial["gpu_tests"]) or "-",
             (trial["date"] or "-").partition("T")[0],
         ]
         for trial in entry["trials"]
@@ -217,9 +206,8 @@ def _variant(entry: Entry, url: str) -> Html:
     headers = ["By", "Result", "Python", "GPU", "Tests", "Of those, GPU tests", "Date"]
     parts.append(_table(headers, rows) if rows else tag("p", "There is no record of its tests."))
     for file in entry["tested_with"]:
-        parts.append(
-            tag("p", f"build-all tested it with another build of {file}, of the same inputs.")
-        )
+        words = f"build-all tested it with another build of {file}, of the same inputs."
+        parts.append(tag("p", words))
     return tag("section", *parts, _files(entry["packages"]), id=_anchor(entry))
 
 
@@ -251,10 +239,6 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], kind: str = "p
 
 def _gpu(trial: Trial) -> str:
     return trial["gpu"] or ("an unnamed GPU" if trial["gpu_tests"]["passed"] else "none")
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{counts[name]} {name}" for name in OUTCOMES if counts[name]) or "-"
 
 
 def _order(variant: str) -> tuple[object, ...]:

@@ -42,12 +42,11 @@ def recorded(folder: Path) -> Wheels:
                 f"{display(path_of(file, folder))} is not named apex-VERSION+TOOLKIT-TAGS.whl. "
                 "Remove it with its record, and run wheels again."
             )
-        content = load_document(record.read_bytes(), display(record), "Update apex-channel.")
+        content = load_document(record.read_bytes(), display(record))
         sha, tests = content.get("sha256", 0), content.get("tests", [])
         wheel = Wheel(sha256=sha, requires_python="", tests=tests, yanked=None)
-        is_wheels_own = not toolkit_of(file) or (
-            tests and content.get("toolkit") == toolkit_of(file)
-        )
+        toolkit = toolkit_of(file)
+        is_wheels_own = not toolkit or (tests and content.get("toolkit") == toolkit)
         if not is_wheel(file, wheel) or not is_wheels_own:
             raise InputError(f"{display(record)} is damaged. Remove it, and run wheels again.")
         wheels[file] = wheel
@@ -67,16 +66,7 @@ def offer_wheel(folder: Path, file: str, wheel: Wheel) -> WheelOffer:
     if (metadata["Name"], metadata["Version"]) != ("apex", version_of(file)):
         raise PublishError(f"{display(path)} is not the package that its name says. Run wheels.")
     complete: Wheel = {**wheel, "requires_python": metadata["Requires-Python"] or ""}
-    return WheelOffer(
-        file, complete, display(folder), lambda _, to: bool(shutil.copyfile(path, to))
-    )
-
-
-def passed(folder: Path) -> Wheels:
-    """Passes over a file that has changed since its test."""
-    wheels = recorded(folder)
-    intact = (file for file in wheels if _is_intact(path_of(file, folder), wheels[file]))
-    return {file: offer_wheel(folder, file, wheels[file]).wheel for file in intact}
+    return WheelOffer(file, complete, display(folder), lambda _, to: shutil.copyfile(path, to))
 
 
 def _is_intact(path: Path, wheel: Wheel) -> bool:
@@ -96,8 +86,10 @@ def _metadata(path: Path, version: str) -> bytes:
 
 
 def write_index(folder: Path) -> None:
-    """Lets pip install from the folder. It lists the wheels that have passed, and no others."""
-    wheels = passed(folder)
+    """Lets pip install from the folder. It lists the wheels that have passed, and are unaltered."""
+    known = recorded(folder)
+    intact = (file for file in known if _is_intact(path_of(file, folder), known[file]))
+    wheels = {file: offer_wheel(folder, file, known[file]).wheel for file in intact}
     pages = {path_of(name, folder) / "index.html": name for name in simple.page_folders(wheels)}
     for path, name in pages.items():
         with replacing(path) as file:

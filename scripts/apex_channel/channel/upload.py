@@ -1,8 +1,7 @@
 """Publishes tested variants and wheels, from output folders or from another channel."""
 
-import fnmatch
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -12,27 +11,20 @@ from apex_channel.channel.backends.static import StaticChannel
 from apex_channel.channel.catalog import Entry, Timestamps, latest, top
 from apex_channel.channel.channels import Channel, Note, Publication, Staged
 from apex_channel.channel.forecast import in_order, moves, outranked, require_no_loss
+from apex_channel.channel.only import matching
 from apex_channel.channel.packages import Hashes, Records, is_package, name_parts, read_records
-from apex_channel.channel.wheels import (
-    REPLACED,
-    Wheel,
-    current_wheels,
-    id_of,
-    release_of,
-    toolkit_of,
-)
-from apex_channel.util.errors import InputError, PublishError, did_you_mean
+from apex_channel.channel.wheels import REPLACED, Wheel, id_of, preferred, release_of, toolkit_of
+from apex_channel.util.errors import InputError, PublishError
 from apex_channel.util.files import scratch_folder, sha256
-from apex_channel.util.platforms import MACHINES, platform_in
 
 
 @dataclass(frozen=True)
 class Offer:
     entry: Entry
     origin: str
-    fetch: Callable[[str, Path], bool]
+    fetch: Callable[[str, Path], object]
     # The packages whose names prove their inputs, so that two builds of one are equivalent.
-    named_by_inputs: frozenset[str] = frozenset()
+    named_by_inputs: Set[str] = frozenset()
     timestamps: Timestamps = field(default_factory=dict)  # In the index that it comes from.
 
 
@@ -41,7 +33,7 @@ class WheelOffer:
     file: str
     wheel: Wheel
     origin: str
-    fetch: Callable[[str, Path], bool]
+    fetch: Callable[[str, Path], object]
 
 
 @dataclass(frozen=True)
@@ -49,25 +41,6 @@ class Receipt:
     published: list[Entry]
     sent: list[str]
     wheels: list[str]  # Those that are published, whether sent or there already.
-
-
-def matching(ids: Iterable[str], patterns: Sequence[str]) -> set[str]:
-    """Those that a glob of --only matches by id or by toolkit; all of them if there is none."""
-    known = sorted(set(ids))
-
-    def names(one: str) -> list[str]:
-        return [one, toolkit := one.partition("-")[0], f"{toolkit}-{MACHINES[platform_in(one)]}"]
-
-    def matches(pattern: str) -> list[str]:
-        return [one for one in known if fnmatch.filter(names(one), pattern)]
-
-    for pattern in patterns:
-        if not matches(pattern):
-            raise InputError(
-                f'--only "{pattern}" matches no tested variant.{did_you_mean(pattern, known)} '
-                f"There are: {', '.join(known)}"
-            )
-    return {one for pattern in patterns or ["*"] for one in matches(pattern)}
 
 
 def promotable(
@@ -87,7 +60,7 @@ def promotable(
         raise InputError(f"{source.name} has no version {version}. There are: {', '.join(known)}")
     live = [entry for entry, one in zip(live, versions, strict=True) if version in (None, one)]
     wheels = {file: one for file, one in wheels.items() if version in (None, release_of(file))}
-    wheels = current_wheels(wheels)
+    wheels = preferred(wheels)
     ids = matching([*(entry["id"] for entry in live), *map(id_of, wheels)], patterns)
     chosen = [entry for entry in latest(live, index) if entry["id"] in ids]
     for entry in chosen:

@@ -1,13 +1,12 @@
 """A variant is one toolkit beside one PyTorch minor, on one platform. A build string names it."""
 
-import fnmatch
 import json
 import re
 from dataclasses import dataclass
 
 from rattler import Version
 
-from apex_channel.util.platforms import MACHINES, NATIVE, SUFFIXES, X86, platform_in
+from apex_channel.util.platforms import NATIVE, SUFFIXES, X86
 
 CUDA, ROCM, PLATFORM = "cuda_compiler_version", "rocm_version", "target_platform"
 # As in cuda129_pytorch210_h1a2b3c4d_229, or in cpu_2.10_0.
@@ -16,47 +15,23 @@ VARIANT_IN_BUILD = re.compile(r"([a-z][a-z0-9]*)_(?:pytorch([1-9])\.?|([1-9])\.)
 ROCM7_INDEXES = {"2.10": "7.1", "2.11": "7.2", "2.15": "10.0"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Variant:
     values: dict[str, str]
 
-    @property
-    def toolkit(self) -> str:
-        return self.values["toolkit"]
-
-    @property
-    def pytorch(self) -> str:
-        return self.values["pytorch"]
-
-    @property
-    def cuda(self) -> str | None:
-        return self.values.get(CUDA)
-
-    @property
-    def rocm(self) -> str | None:
-        return self.values.get(ROCM)
+    def __post_init__(self) -> None:
+        self.toolkit, self.pytorch = self.values["toolkit"], self.values["pytorch"]
+        self.cuda, self.rocm = self.values.get(CUDA), self.values.get(ROCM)
+        self.platform = self.values.get(PLATFORM, X86)
+        self.is_native = self.platform == NATIVE
+        self.id = f"{self.toolkit}-pytorch{self.pytorch}{SUFFIXES[self.platform]}"
+        self.toolkit_id = self.toolkit + SUFFIXES[self.platform]
 
     @property
     def rocm_flavour(self) -> str:
         """The folder of PyTorch's index that has its wheel, such as rocm6.3."""
         later = [v for minor, v in ROCM7_INDEXES.items() if Version(minor) <= Version(self.pytorch)]
         return f"rocm{later[-1] if later and self.toolkit == 'rocm7' else self.rocm}"
-
-    @property
-    def id(self) -> str:
-        return f"{self.toolkit}-pytorch{self.pytorch}{SUFFIXES[self.platform]}"
-
-    @property
-    def toolkit_id(self) -> str:
-        return self.toolkit + SUFFIXES[self.platform]
-
-    @property
-    def platform(self) -> str:
-        return self.values.get(PLATFORM, X86)
-
-    @property
-    def is_native(self) -> bool:
-        return self.platform == NATIVE
 
     def beside(self, pytorch: str) -> "Variant":
         return Variant({**self.values, "pytorch": pytorch})
@@ -65,12 +40,6 @@ class Variant:
     def rank(self) -> tuple[Version, ...]:
         """Higher for a newer CUDA compiler, then toolkit, then PyTorch."""
         return Version(self.cuda or "0"), Version(self.toolkit), Version(self.pytorch)
-
-    def matches(self, glob: str) -> bool:
-        """Whether `--only GLOB` names it, by id or toolkit. It must spell out another platform."""
-        names = [self.id.removesuffix(SUFFIXES[self.platform]), self.toolkit]
-        names += [f"{name}-{MACHINES[self.platform]}" for name in names]
-        return platform_in(glob, NATIVE) == self.platform and bool(fnmatch.filter(names, glob))
 
     def config(self) -> str:
         """A variant config that holds this variant alone, in the form that every builder reads."""

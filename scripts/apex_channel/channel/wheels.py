@@ -37,12 +37,7 @@ def is_wheel_file(file: str) -> bool:
 
 def is_wheel(file: str, value: object) -> bool:
     match value:
-        case {
-            "sha256": str(),
-            "requires_python": str(),
-            "yanked": str() | None,
-            "tests": list(runs),
-        }:
+        case {"sha256": str(), "requires_python": str(), "yanked": str() | None, "tests": [*runs]}:
             return is_wheel_file(file) and all(isinstance(run, dict) for run in runs)
     return False
 
@@ -69,7 +64,7 @@ def folder_of(file: str) -> str:
     return str(PurePosixPath(file).parent)
 
 
-def current_wheels(wheels: Mapping[str, Wheel]) -> Wheels:
+def preferred(wheels: Mapping[str, Wheel]) -> Wheels:
     """Of each id, the file that is not yanked and that pip prefers."""
     live = sorted((file for file, one in wheels.items() if one["yanked"] is None), key=_order)
     return {file: wheels[file] for file in {id_of(file): file for file in live}.values()}

@@ -7,8 +7,9 @@ from typing import Any
 
 from apex_channel import __version__
 from apex_channel.channel.targets import VISIBILITIES
+from apex_channel.channel.targets import parse_folder as folder
+from apex_channel.channel.targets import parse_target as target
 from apex_channel.cli import build, clean, doctor, publish, use, values, verify
-from apex_channel.cli.values import folder, target
 from apex_channel.net.tools import BUILDERS, RATTLER_BUILD
 from apex_channel.plan.planner import AUTO
 from apex_channel.plan.wheels import ALL

@@ -11,10 +11,11 @@ from apex_channel.channel.attach import attach
 from apex_channel.channel.backends import open_channel
 from apex_channel.channel.catalog import YANKED
 from apex_channel.channel.channels import Channel
+from apex_channel.channel.only import matching
 from apex_channel.channel.passed_wheels import offer_wheel
 from apex_channel.channel.serve import ChannelServer
 from apex_channel.channel.targets import Target
-from apex_channel.channel.upload import Offer, WheelOffer, matching, promotable, upload
+from apex_channel.channel.upload import Offer, WheelOffer, promotable, upload
 from apex_channel.channel.wheels import WHEELS, id_of
 from apex_channel.channel.yank import yank
 from apex_channel.util.errors import InputError
@@ -30,9 +31,8 @@ def require_apart(channel: Target, output: Output) -> None:
         return
     if output.root.is_relative_to(channel.folder):
         raise InputError(f"the channel would hold the output folder. Try --to {output.channel}")
-    if any(
-        channel.folder.is_relative_to(one) for one in (*output.disposable, output.root / WHEELS)
-    ):
+    temporary = *output.disposable, output.root / WHEELS
+    if any(map(channel.folder.is_relative_to, temporary)):
         raise InputError(f"the channel would lie among temporary files. Try --to {output.channel}")
 
 
@@ -94,15 +94,8 @@ def run_attach(options: argparse.Namespace) -> int:
 
 
 def run_yank(options: argparse.Namespace) -> int:
-    channel = open_channel(options.channel)
-    before, after, moved = yank(
-        channel,
-        options.packages,
-        options.undo,
-        options.reason or "",
-        options.dry_run,
-        options.force,
-    )
+    how = options.undo, options.reason or "", options.dry_run, options.force
+    before, after, moved = yank(open_channel(options.channel), options.packages, *how)
     for file in sorted(before.keys() - after.keys()):
         _say(f"{'would restore' if options.dry_run else 'restored'} {file}")
     for file, state in sorted(after.items() - before.items()):

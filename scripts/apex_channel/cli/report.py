@@ -19,11 +19,7 @@ from apex_channel.util.junit import Tally, counts_text
 from apex_channel.util.progress import duration
 
 REPORT_FORMAT = 1
-STYLES: dict[Result | None, str] = {
-    Result.PUBLISHED: "green",
-    Result.AUDITED: "yellow",
-    Result.UNAVAILABLE: "yellow",
-}
+STYLES = {Result.PUBLISHED: "green", Result.AUDITED: "yellow", Result.UNAVAILABLE: "yellow"}
 
 
 def plan_table(plans: list[VariantPlan]) -> Table:

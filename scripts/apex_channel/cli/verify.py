@@ -15,7 +15,7 @@ from apex_channel.plan.planner import select
 from apex_channel.testing.clients import TESTS, apex_spec, check_clients
 from apex_channel.testing.machine import Host
 from apex_channel.testing.releases import Releases
-from apex_channel.testing.verifier import Demands, Verifier, record
+from apex_channel.testing.verifier import Verifier, record
 from apex_channel.util.errors import InputError, SuiteError, UnavailableError
 from apex_channel.util.files import display, replacing
 from apex_channel.util.layout import Output
@@ -26,8 +26,7 @@ JUNIT, SUMMARY = "junit.xml", "summary.md"
 
 def run_verify(options: argparse.Namespace) -> int:
     target = parse_target(options.channel)
-    pythons = sorted(set(options.python), key=Version)
-    demands = Demands(pythons, options.require_gpu, runs.torch_index(options.torch_index))
+    pythons, index = sorted(set(options.python), key=Version), runs.torch_index(options.torch_index)
     if options.summary and (options.summary.is_dir() or not options.summary.parent.is_dir()):
         raise InputError("--summary takes the path of a file in a folder that exists.")
     if target.folder and not (target.folder / "noarch").is_dir():
@@ -55,7 +54,7 @@ def run_verify(options: argparse.Namespace) -> int:
         output.verification.mkdir(exist_ok=True)
         for file in files.values():  # An interrupted run must not leave an earlier verdict.
             file.unlink(missing_ok=True)
-        verifier = Verifier(run, catalog, host, demands)
+        verifier = Verifier(run, catalog, host, pythons, options.require_gpu, index)
         trials = verifier.verify([release for release in releases if release.variant in chosen])
         contents = {JUNIT: reports.junit(trials, facts), SUMMARY: reports.markdown(trials, facts)}
         for name, content in contents.items():

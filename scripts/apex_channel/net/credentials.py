@@ -149,10 +149,8 @@ def conceal(secret: str, source: str) -> None:
     """Makes `scrub` hide it, in each spelling that a server might echo."""
     if not secret or not secret.isprintable():
         raise InputError(f"{source} is empty, or holds a line break. Copy the credential again.")
-    escaped = json.dumps(secret)[1:-1]
-    _secrets.update(
-        (secret, quote(secret), quote(secret, safe=""), escaped, escaped.replace("/", "\\/"))
-    )
+    escaped, encoded = json.dumps(secret)[1:-1], (quote(secret), quote(secret, safe=""))
+    _secrets.update((secret, *encoded, escaped, escaped.replace("/", "\\/")))
 
 
 def scrub(text: str) -> str:

@@ -20,6 +20,8 @@ def redact(text: str) -> str:
 @dataclass(frozen=True)
 class Mirror:
     url: str  # With no password and no token.
+    scheme: str
+    host: str
     private_url: str = field(repr=False)
     authentication: dict[str, Any] = field(repr=False)  # In the form of rattler's file.
 
@@ -46,14 +48,5 @@ class Mirror:
         if parts.username is not None:
             login = {"username": unquote(parts.username), "password": unquote(parts.password or "")}
             authentication = {"BasicHTTP": login}
-        return Mirror(
-            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", text, authentication
-        )
-
-    @property
-    def scheme(self) -> str:
-        return urlsplit(self.url).scheme
-
-    @property
-    def host(self) -> str:
-        return urlsplit(self.url).hostname or ""
+        url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        return Mirror(url, parts.scheme, parts.hostname or "", text, authentication)

@@ -61,10 +61,8 @@ class Pip:
         known = [Torch(Version(one), python, index) for one, python in self._memo.get(key) or []]
         if known and minors <= {torch.minor for torch in known}:
             return known
-        pairs = self._fresh.recall(
-            key, lambda: [[one, py] for py in pythons for one in self._list(py, index)]
-        )
-        self._memo.put(key, pairs)
+        asked = ([one, python] for python in pythons for one in self._list(python, index))
+        self._memo.put(key, pairs := self._fresh.recall(key, lambda: list(asked)))
         return [Torch(Version(one), python, index) for one, python in pairs]
 
     def install(self, prefix: Path, arguments: Iterable[str], log: Path | None) -> None:

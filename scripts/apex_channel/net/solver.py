@@ -1,7 +1,6 @@
 """Solving and installing, by py-rattler."""
 
 import asyncio
-import hashlib
 import os
 import shutil
 import tempfile
@@ -20,6 +19,7 @@ from apex_channel.net.credentials import scrub
 from apex_channel.net.network import UPSTREAM_CHANNEL, Access, Network
 from apex_channel.util.errors import UnavailableError
 from apex_channel.util.files import locked
+from apex_channel.util.memo import Memo
 from apex_channel.util.platforms import FOREIGN_GLIBC, NATIVE
 from apex_channel.util.processes import POLL_SECONDS
 
@@ -28,12 +28,6 @@ Machine = list[rattler.GenericVirtualPackage]
 
 class Unsolvable(UnavailableError):
     """The message is the solver's reason."""
-
-
-def this_machine() -> Machine:
-    """What conda would see here, with CONDA_OVERRIDE_CUDA and its like applied."""
-    overrides = rattler.VirtualPackageOverrides.from_env()
-    return [package.into_generic() for package in rattler.VirtualPackage.detect(overrides)]
 
 
 def with_cuda_driver(machine: Machine, version: str | None) -> Machine:
@@ -78,13 +72,12 @@ class Solver:
     """Keeps the channels' indexes in memory from one request to the next. Threads may share it."""
 
     def __init__(self, access: Access | None = None) -> None:
-        self.machine = this_machine()
+        # What conda would see here, with CONDA_OVERRIDE_CUDA and its like applied.
+        found = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
+        self.machine: Machine = [package.into_generic() for package in found]
         self.network = Network(access)
-        urls = " ".join(mirror.url for mirror in self.network.mirrors)
-        self.fingerprint = hashlib.sha256(urls.encode()).hexdigest()[:16]
         self._config = self.network.client_config()
-        self._lock = threading.Lock()
-        self._connection: tuple[rattler.Client, rattler.Gateway] | None = None
+        self._connection = Memo()
 
     def solve(
         self,
@@ -100,40 +93,28 @@ class Solver:
         parsed = [rattler.MatchSpec(spec) for spec in specs]
         if platform != NATIVE:
             machine = _with(_with(machine, "__archspec", None), "__glibc", FOREIGN_GLIBC)
-        gateway, subdirs = self._connect()[1], _subdirs(platform, "noarch")
+        subdirs: list[Any] = [platform, "noarch"]
         try:
-            return asyncio.run(
-                rattler.solve(channels, parsed, gateway, subdirs, virtual_packages=machine)
-            )
+            with self._reading() as gateway:
+                asked = rattler.solve(channels, parsed, gateway, subdirs, virtual_packages=machine)
+                return asyncio.run(asked)
         except SolverError as error:
             reason = str(error).removeprefix("Cannot solve the request because of: ")
             raise Unsolvable(reason.strip()) from error
-        except GatewayError as error:
-            raise self._unreachable(error) from error
 
-    def records(self, name: str, platform: str) -> list[rattler.RepoDataRecord]:
+    def records(self, name: str, platform: Any) -> list[rattler.RepoDataRecord]:
         """Every build of a package that upstream lists."""
-        _, gateway = self._connect()
-        request = gateway.query([self.network.channel], _subdirs(platform), [name], recursive=False)
-        try:
+        with self._reading() as gateway:
+            request = gateway.query([self.network.channel], [platform], [name], recursive=False)
             return [record for found in asyncio.run(request) for record in found]
-        except GatewayError as error:
-            raise self._unreachable(error) from error
 
-    def channel_records(self, url: str, *subdirs: str) -> list[rattler.RepoDataRecord]:
+    def channel_records(self, url: str, *subdirs: Any) -> list[rattler.RepoDataRecord]:
         """All that a channel lists at this moment. Later solves see the same."""
-        gateway, platforms = self._connect()[1], _subdirs(*subdirs)
-        gateway.clear_repodata_cache(url, clear_disk=True)
-        try:
-            names = [name.normalized for name in asyncio.run(gateway.names([url], platforms))]
-            found = asyncio.run(gateway.query([url], platforms, names, recursive=False))
-        except GatewayError as error:
-            _require_writable("repodata")
-            raise UnavailableError(
-                f"cannot read the index of {url}: {scrub(str(error))}\n"
-                "Check the channel's name, your credentials for it, and the network."
-            ) from error
-        return [record for records in found for record in records]
+        with self._reading(url) as gateway:
+            gateway.clear_repodata_cache(url, clear_disk=True)
+            names = [name.normalized for name in asyncio.run(gateway.names([url], subdirs))]
+            request = gateway.query([url], subdirs, names, recursive=False)
+            return [record for found in asyncio.run(request) for record in found]
 
     def download(self, record: rattler.RepoDataRecord, file: Path) -> None:
         """Past the package cache."""
@@ -154,9 +135,8 @@ class Solver:
         packages = cache_folder() / "pkgs"
         try:
             with cache_turn(cache_folder()):
-                asyncio.run(
-                    rattler.install(records, prefix, packages, client=client, show_progress=False)
-                )
+                run = rattler.install(records, prefix, packages, client=client, show_progress=False)
+                asyncio.run(run)
         except InstallerError as error:
             _require_writable("pkgs")
             raise UnavailableError(
@@ -165,28 +145,25 @@ class Solver:
             ) from error
 
     def _connect(self) -> tuple[rattler.Client, rattler.Gateway]:
-        with self._lock:
-            if self._connection is None:
-                client = rattler.Client.from_config(self._config)
-                indexes = cache_folder() / "repodata"
-                self._connection = (
-                    client,
-                    rattler.Gateway.from_config(self._config, indexes, client),
-                )
-            return self._connection
+        def connect() -> tuple[rattler.Client, rattler.Gateway]:
+            client, indexes = rattler.Client.from_config(self._config), cache_folder() / "repodata"
+            return client, rattler.Gateway.from_config(self._config, indexes, client)
 
-    def _unreachable(self, error: GatewayError) -> UnavailableError:
-        _require_writable("repodata")
-        return UnavailableError(
-            f"cannot read the index of {UPSTREAM_CHANNEL} at {self.network.channel}: "
-            f"{scrub(str(error))}\n"
-            "Check the network, and the settings for mirrors, proxies and certificates. Then run "
-            "again."
-        )
+        return self._connection.recall("", connect)
 
-
-def _subdirs(*names: Any) -> list[rattler.Platform]:
-    return [rattler.Platform(name) for name in names]
+    @contextmanager
+    def _reading(self, url: str | None = None) -> Iterator[rattler.Gateway]:
+        """For questions about that channel, or else about upstream."""
+        try:
+            yield self._connect()[1]
+        except GatewayError as error:
+            _require_writable("repodata")
+            name = url or f"{UPSTREAM_CHANNEL} at {self.network.channel}"
+            own = "the channel's name, your credentials for it, " if url else ""
+            raise UnavailableError(
+                f"cannot read the index of {name}: {scrub(str(error))}\nCheck {own}the network, "
+                "and the settings for mirrors, proxies and certificates. Then run again."
+            ) from error
 
 
 def cache_turn(cache: Path) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from packaging.version import Version
 
+from apex_channel.channel.only import matching
 from apex_channel.channel.packages import NOARCH, spec_name
 from apex_channel.channel.variant import PLATFORM, Variant
 from apex_channel.net.solver import with_cuda_driver
@@ -17,7 +18,7 @@ from apex_channel.plan.pythons import PYTHONS, spread
 from apex_channel.plan.recipes import Build, RecipeTest, builds_of, digest_variable, installed
 from apex_channel.plan.renders import Renderer
 from apex_channel.plan.upstream import PYTORCH, Downloads, Solution, Upstream
-from apex_channel.util.errors import InputError, UnavailableError, did_you_mean
+from apex_channel.util.errors import InputError, UnavailableError
 from apex_channel.util.files import display
 from apex_channel.util.platforms import FOREIGN_GLIBC, MACHINES, NATIVE
 from apex_channel.util.processes import first_done
@@ -74,25 +75,11 @@ def select(
     variants: list[Variant], patterns: Sequence[str], words: Sequence[str] = (AUTO,)
 ) -> list[Variant]:
     """The variants that a glob matches, or else this platform's. `words` are the caller's."""
-    ids, chosen = [variant.id for variant in variants], set[str]()
-    if not patterns and not any(variant.is_native for variant in variants):
+    if not patterns and not any(variant.platform == NATIVE for variant in variants):
         raise InputError(
             f"no variant file is for this machine. Add one with: {PLATFORM}: [{NATIVE}]"
         )
-    for pattern in patterns or ["*"]:
-        if pattern in words:
-            continue
-        matches = [variant.id for variant in variants if variant.matches(pattern)]
-        if not matches:
-            globs = f"{pattern}*", f"*{pattern}*"
-            wider = [glob for glob in globs if any(one.matches(glob) for one in variants)]
-            hint = (
-                f' Did you mean "{wider[0]}"?' if wider else did_you_mean(pattern, [*ids, *words])
-            )
-            raise InputError(
-                f'--only "{pattern}" matches no variant.{hint} The variants are: {", ".join(ids)}'
-            )
-        chosen.update(matches)
+    chosen = matching((variant.id for variant in variants), patterns, NATIVE, words)
     return [variant for variant in variants if variant.id in chosen]
 
 
@@ -146,10 +133,9 @@ class Planner:
 
     def with_build_downloads(self, plan: Plan) -> Plan:
         """Solves what upstream must provide for each build."""
-        own = {build.name for build in plan.builds}
         downloads: dict[str, Downloads] = {build.id: {} for build in plan.builds}
         for build, kind in itertools.product(plan.builds, ("build", "host")):
-            specs = [spec for spec in build.requirements[kind] if spec_name(spec) not in own]
+            specs = _foreign(build.requirements[kind], plan)
             is_here = self._is_cross(plan) and (kind == "build" or build.subdir == NOARCH)
             solution = self._ask(specs, build.variant, NATIVE if is_here else plan.variant.platform)
             if solution.obstacle:
@@ -179,9 +165,8 @@ class Planner:
         if obstacle:
             return replace(plan, obstacle=obstacle)
         plan = self.with_build_downloads(plan)
-        return replace(
-            plan, environments={tested.python: tested.downloads} if plan.available else {}
-        )
+        environments = {tested.python: tested.downloads} if plan.available else {}
+        return replace(plan, environments=environments)
 
     def _toolkit_alone(self, plan: VariantPlan) -> VariantPlan | None:
         variant, siblings = plan.variant, self._of(plan.variant.platform)
@@ -247,9 +232,7 @@ class Planner:
         while True:
             chosen = spread(candidates)
             tried = [plan for plan in with_python if plan.id in chosen]
-            solutions = self.map(
-                lambda plan, chosen=chosen: self._solve(plan, chosen[plan.id]), tried
-            )
+            solutions = self.map(lambda plan, by=chosen: self._solve(plan, by[plan.id]), tried)
             failed = [plan for plan, one in zip(tried, solutions, strict=True) if one.obstacle]
             if not failed:
                 break
@@ -262,22 +245,17 @@ class Planner:
 
         Among equals it is the newest CUDA, and then the newest PyTorch.
         """
-        reasons = []
+        reasons = ["no variant fits this machine. Name one with --only."]
         # No virtual package tells whether a machine has an AMD GPU.
         candidates = [variant for variant in self._of(NATIVE) if not variant.rocm]
         ranks = {v.id: (max(build.number for build in self.builds(v)), v.rank) for v in candidates}
         for variant in sorted(candidates, key=lambda variant: ranks[variant.id], reverse=True):
-            plan = self._pair(variant)
-            obstacle = (
-                plan.obstacle
-                or self.upstream.solve(_run_specs(plan), self.upstream.machine).obstacle
-            )
+            plan, machine = self._pair(variant), self.upstream.machine
+            obstacle = plan.obstacle or self.upstream.solve(_run_specs(plan), machine).obstacle
             if obstacle is None:
                 return variant
             reasons.append(f"{variant.id}: {obstacle}")
-        raise UnavailableError(
-            "\n".join(["no variant fits this machine. Name one with --only.", *reasons])
-        )
+        raise UnavailableError("\n".join(reasons))
 
     def _checked(self, build: Build) -> Build:
         builder = self.renderer.builder

@@ -45,7 +45,7 @@ class Upstream:
         return listing
 
     def _key(self, *question: object) -> object:
-        return [self._solver.fingerprint, NATIVE, *question]
+        return [[mirror.url for mirror in self._solver.network.mirrors], NATIVE, *question]
 
     def _solve(
         self, specs: list[str], machine: Machine, platform: str

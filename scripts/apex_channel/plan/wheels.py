@@ -9,9 +9,9 @@ from apex_channel.channel.packages import Hashes
 from apex_channel.channel.variant import Variant
 from apex_channel.net.pip import Pip, Torch
 from apex_channel.net.solver import Machine, cuda_driver
-from apex_channel.plan.planner import AUTO, Planner, VariantPlan
+from apex_channel.plan.planner import AUTO, Planner, VariantPlan, select
 from apex_channel.plan.recipes import Build
-from apex_channel.util.errors import InputError, did_you_mean
+from apex_channel.util.errors import InputError
 from apex_channel.util.files import display
 
 OLDEST_MINOR = "2.1"
@@ -51,20 +51,11 @@ def select_toolkits(
     variants: list[Variant], patterns: Sequence[str], machine: Machine
 ) -> list[Variant]:
     """One variant of each toolkit that a glob matches, by its name or by a variant's id."""
-    toolkits, chosen = {variant.toolkit_id: variant for variant in variants}, set[str]()
-    for pattern in patterns or ["*"]:
-        if pattern == AUTO:
-            usable = [v for v in variants if v.is_native and not v.rocm and runs_on(v, machine)]
-            matches = {v.toolkit_id for v in sorted(usable, key=lambda v: v.rank)[-1:]}
-        else:
-            matches = {v.toolkit_id for v in variants if v.matches(pattern)}
-        if not matches:
-            raise InputError(
-                f'--only "{pattern}" matches no toolkit.{did_you_mean(pattern, toolkits)} '
-                f"The toolkits are: {', '.join(toolkits)}"
-            )
-        chosen |= matches
-    return [variant for toolkit, variant in toolkits.items() if toolkit in chosen]
+    usable = [v for v in variants if v.is_native and not v.rocm and runs_on(v, machine)]
+    best = max(usable, key=lambda variant: variant.rank).id if usable else AUTO
+    chosen = select(variants, [best if one == AUTO else one for one in patterns], words=())
+    toolkits = {variant.toolkit_id for variant in chosen}
+    return list({v.toolkit_id: v for v in variants if v.toolkit_id in toolkits}.values())
 
 
 def runs_on(variant: Variant, machine: Machine) -> bool:

@@ -9,8 +9,8 @@ from apex_channel.build.scheduler import Run
 from apex_channel.channel.variant import Variant
 from apex_channel.net.pip import Pip
 from apex_channel.plan.planner import VariantPlan, emulator_specs
-from apex_channel.testing.installers import CondaInstall, Installer
-from apex_channel.util.files import is_made, locked, remade
+from apex_channel.testing.installers import CondaInstall, Installer, PipInstall, provide
+from apex_channel.util.files import locked
 from apex_channel.util.platforms import ARM, FOREIGN_GLIBC, MACHINES
 
 # qemu's default for Arm has pointer authentication and SVE, which are slow to emulate.
@@ -62,9 +62,8 @@ class ForeignTorch:
         tags = f"manylinux_{FOREIGN_GLIBC.replace('.', '_')}", "manylinux2014"
         options = [f"--platform={tag}_{machine}" for tag in tags]
         options += [f"--python-version={python}", "--compile"]
+        lists = ["--no-deps", f"torch=={self.variant.pytorch}.*"], TORCH_NEEDS
+        pip = Pip(self.run.solver.network)
         with locked(folder.parent, is_quiet=True):
-            if not is_made(folder):
-                with remade(folder):
-                    for specs in (["--no-deps", f"torch=={self.variant.pytorch}.*"], TORCH_NEEDS):
-                        Pip(self.run.solver.network).install(folder, [*options, *specs], log)
+            provide(folder, [PipInstall(pip, [*options, *specs]) for specs in lists], log)
         (site / "torch.pth").write_text(f"import sys; sys.path.append({str(folder)!a})\n")

@@ -1,6 +1,5 @@
 """Remembers which artifacts passed their audit and tests, so that none is checked twice."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ class Passes:
         else:
             records = list(filter(None, [self._records.get(self._key(outcome, wanted))]))
         for record in records:
-            tests = Tally(Counter(record["tests"]), Counter(record["gpu_tests"]))
+            tests = Tally.of(record)
             has_missed = (outcome.wheel or tests.gpu["skipped"]) and not tests.gpu["passed"]
             if not (has_missed and gpus and gpus != record["gpus"]):
                 about = {key: record[key] for key in ("by", "torch") if key in record}
@@ -42,9 +41,8 @@ class Passes:
             records += [] if check.error else [{**check.about, "python": check.python, **record}]
             self._records.put(["wheel passes", outcome.wheel.sha256], records)
         elif not check.error:
-            names = (
-                Host.detect().gpus_for(outcome.plan.variant) if check.tests.gpu["passed"] else []
-            )
+            variant, has_run = outcome.plan.variant, check.tests.gpu["passed"]
+            names = Host.detect().gpus_for(variant) if has_run else []
             facts = {"packages": check.hashes, "gpu": ", ".join(dict.fromkeys(names)) or None}
             self._records.put(self._key(outcome, check), {**record, **facts, "date": timestamp()})
 

@@ -95,9 +95,8 @@ class Pipeline:
                 f"no test ran: no recipe of {plan.id} has one. Add a `script` under `tests:`."
             )
         assert runner.log
-        install(
-            emulation(self.run, plan), runner.prefix, runner.log
-        )  # It hides programs from the audit.
+        # Not before the audit, from which it would hide the programs.
+        install(emulation(self.run, plan), runner.prefix, runner.log)
         runner.run_tests(scripts)
 
     def _publish(self, passed: list[Outcome], force: bool) -> None:

@@ -108,9 +108,8 @@ class Job:
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def step(self, run: Run) -> Step:
-        return Step(
-            partial(self.perform, run), TEST_MEMORY, self.downloads, uses_gpu=bool(self.gpus)
-        )
+        action = partial(self.perform, run)
+        return Step(action, TEST_MEMORY, self.downloads, uses_gpu=bool(self.gpus))
 
     def perform(self, run: Run, _jobs: int = 1) -> None:
         with run.step(self.title, self.log_name, self.check) as (scratch, log):

@@ -38,13 +38,6 @@ ANY_DRIVER = "99"
 MODULE_FILE = re.compile(r"lib/python[^/]+/site-packages/([\w/]+)\.(py|(cpython[^/]+|abi3)\.so)")
 
 
-@dataclass(frozen=True)
-class Demands:
-    pythons: Sequence[str]  # Empty for all that solve.
-    require_gpu: bool
-    torch_index: str | None
-
-
 @dataclass(kw_only=True)
 class Trial(Check):
     """One variant beside one Python."""
@@ -74,7 +67,9 @@ class Verifier:
     run: Run
     catalog: Releases
     host: Host
-    demands: Demands
+    pythons: Sequence[str]  # Empty for all that solve.
+    require_gpu: bool
+    torch_index: str | None
 
     def verify(self, releases: list[Release]) -> list[Trial]:
         found: list[list[Trial]] = [[] for _ in releases]
@@ -88,7 +83,7 @@ class Verifier:
 
     def _plan(self, release: Release, trials: list[Trial], _jobs: int) -> None:
         variant = release.variant
-        lacks_gpu = self.demands.require_gpu and not self.host.gpus_for(variant)
+        lacks_gpu = self.require_gpu and not self.host.gpus_for(variant)
         try:
             with self.run.progress.step(f"solve {variant.id}"):
                 if lacks_gpu:
@@ -116,7 +111,7 @@ class Verifier:
             raise SuiteError(f"the packages do not install: {error}") from error
         if not (default := python_of(trial.records)):
             return [trial]
-        pythons = self.demands.pythons or sorted({*PYTHONS, default}, key=Version)
+        pythons = self.pythons or sorted({*PYTHONS, default}, key=Version)
         return [self._with_python(release, trial, specs, python) for python in pythons]
 
     def _with_python(self, release: Release, base: Trial, specs: list[str], python: str) -> Trial:
@@ -137,16 +132,14 @@ class Verifier:
         return self.run.solver.solve(specs, machine, first=[self.catalog.target.url])
 
     def _takes_wheel(self, trial: Trial) -> bool:
-        return bool(trial.python and trial.variant.rocm and self.demands.torch_index)
+        return bool(trial.python and trial.variant.rocm and self.torch_index)
 
     def _job(self, trial: Trial) -> Job:
         variant, solver = trial.variant, self.run.solver
         installers: list[Installer] = [CondaInstall(solver, trial.records)]
         if self._takes_wheel(trial):
-            index = f"--index-url={self.demands.torch_index}/{variant.rocm_flavour}"
-            installers.append(
-                PipInstall(Pip(solver.network), [index, f"torch=={variant.pytorch}.*"])
-            )
+            index = f"--index-url={self.torch_index}/{variant.rocm_flavour}"
+            installers += [PipInstall(Pip(solver.network), [index, f"torch=={variant.pytorch}.*"])]
         return Job(
             f"verify {variant.id}" + (f" with Python {trial.python}" if trial.python else ""),
             f"verify-{trial.id}",
@@ -164,7 +157,7 @@ class Verifier:
         finally:
             if trial.tests.ran_on_gpu:
                 trial.gpu = gpu or next(iter(self.host.gpus_for(trial.variant)), None)
-        if self.demands.require_gpu and trial.missed_gpu:
+        if self.require_gpu and trial.missed_gpu:
             trial.lacked_gpu = True
             remedy = "Check that the driver is new enough for this toolkit, and the GPU visible."
             if trial.variant.rocm and not self._takes_wheel(trial):

@@ -73,9 +73,8 @@ class WheelPipeline(Pipeline):
         for (plan, own), outcome in zip(pairs, outcomes, strict=True):
             # With no GPU a CPU PyTorch will do. A CUDA one is large, and may have left the cache.
             is_idle = plan.variant.cuda and not self._gpus(plan)
-            steps += self._check(
-                outcome, for_cpu.get(own.variant.platform, own) if is_idle else own
-            )
+            host = for_cpu.get(own.variant.platform, own) if is_idle else own
+            steps += self._check(outcome, host)
         self.run.perform(steps)
         for (plan, _), outcome in zip(pairs, outcomes, strict=True):
             self._conclude(plan, outcome)
@@ -153,13 +152,8 @@ class WheelPipeline(Pipeline):
     def _test_wheel(self, outcome: Outcome, job: Job, like: Check | None = None) -> Iterator[Step]:
         assert outcome.wheel
         # None of the user's settings may send the wheel elsewhere, or send pip to an index.
-        options = [
-            "--isolated",
-            "--disable-pip-version-check",
-            "--no-index",
-            str(outcome.wheel.path),
-        ]
-        installers = [*job.installers, PipInstall(Pip(self.run.solver.network), options)]
+        flags = ["--isolated", "--disable-pip-version-check", "--no-index", str(outcome.wheel.path)]
+        installers = [*job.installers, PipInstall(Pip(self.run.solver.network), flags)]
         # PyPI's PyTorch sees a GPU even where this wheel has no code that could run on it.
         gpus = self._gpus(outcome.plan)
         job = replace(job, installers=installers, gpus=gpus, variables={} if gpus else NO_GPU)
@@ -218,11 +212,9 @@ class WheelPipeline(Pipeline):
 
 def _examine(variant: Variant, tests: str, runner: Runner) -> None:
     """Loads the wheel's libraries, then runs the shipped tests in the module or package `tests`."""
-    kind = "rocm" if variant.rocm else "other"
+    load = shlex.join(["python", "-c", LOAD_LIBRARIES, "rocm" if variant.rocm else "other"])
     # Under qemu another import of PyTorch is slow, and the variant's tests have loaded these bytes.
-    if variant.is_native and runner.run(
-        "probe", shlex.join(["python", "-c", LOAD_LIBRARIES, kind])
-    ):
+    if variant.is_native and runner.run("probe", load):
         raise SuiteError("the wheel's libraries do not load beside this PyTorch")
     # The empty file keeps pytest from adopting the configuration of a folder above.
     script = f"touch pytest.ini\npython -m pytest --pyargs {tests} --junitxml={JUNIT_REPORT}"

@@ -1,6 +1,7 @@
 """The kinds of failure and their exit codes. A message names a cause and a remedy."""
 
 import difflib
+from argparse import ArgumentTypeError
 from collections.abc import Iterable
 
 
@@ -8,7 +9,7 @@ class DriverError(Exception):
     exit_code = 1
 
 
-class InputError(DriverError):
+class InputError(DriverError, ArgumentTypeError):
     """An option, a variant file, a recipe or a configuration file is wrong."""
 
     exit_code = 2
@@ -26,10 +27,6 @@ class SuiteError(DriverError):
 
 class PublishError(DriverError):
     exit_code = 5
-
-
-class CredentialError(PublishError):
-    """There is none, or the server has refused it. Trying again would not help."""
 
 
 class UnavailableError(DriverError):

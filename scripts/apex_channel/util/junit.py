@@ -1,8 +1,10 @@
 """Counts the test cases in a JUnit report."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from apex_channel.util.errors import SuiteError
@@ -24,7 +26,7 @@ def outcome_of(case: ElementTree.Element) -> str:
     return "skipped" if "skipped" in children else "passed"
 
 
-def counts_text(counter: Counter[str], skipped: str = "skipped") -> str:
+def counts_text(counter: Mapping[str, int], skipped: str = "skipped") -> str:
     words = {"skipped": skipped}
     return ", ".join(f"{counter[n]} {words.get(n, n)}" for n in OUTCOMES if counter[n])
 
@@ -35,6 +37,10 @@ class Tally:
 
     all: Counter[str] = field(default_factory=Counter)
     gpu: Counter[str] = field(default_factory=Counter)
+
+    @staticmethod
+    def of(record: Any) -> "Tally":
+        return Tally(Counter(record["tests"]), Counter(record["gpu_tests"]))
 
     @property
     def ran_on_gpu(self) -> bool:

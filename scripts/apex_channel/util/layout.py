@@ -41,12 +41,8 @@ class Output:
     """The output folder."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.channel = root, root / CHANNEL_NAME
-        self.packages, self.wheels, self.passes = (
-            root / "packages",
-            root / "wheels",
-            root / "passed",
-        )
+        self.root, self.channel, self.passes = root, root / CHANNEL_NAME, root / "passed"
+        self.packages, self.wheels = root / "packages", root / "wheels"
         self.report, self.wheels_report = root / "report.json", root / "wheels.json"
         self.verification, self.work = root / "verify", root / ".work"
         self.package_cache, self.compiler_cache = root / "package-cache", root / "compiler-cache"

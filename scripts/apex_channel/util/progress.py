@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from rich.console import Console, Group
@@ -52,14 +52,11 @@ class Progress:
         self._running: dict[str, tuple[float, Path | None, Spinner]] = {}
         self._lock = threading.RLock()
 
-    @contextmanager
-    def live(self) -> Iterator[None]:
+    def live(self) -> AbstractContextManager[object]:
         """On a terminal, keeps the running steps below the other lines."""
         if not self._console.is_interactive:
-            yield
-            return
-        with Live(console=self._console, get_renderable=self._draw, transient=True):
-            yield
+            return nullcontext()
+        return Live(console=self._console, get_renderable=self._draw, transient=True)
 
     def note(self, text: str, style: str | None = None) -> None:
         with self._lock:

@@ -14,9 +14,8 @@ ROOT = Path("/")
 def cores(root: Path = ROOT) -> int:
     counts = [len(os.sched_getaffinity(0))]
     for group in _cgroups("cpu", root):
-        limit = _read(group / "cpu.max") or (
-            f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        )
+        in_v1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        limit = _read(group / "cpu.max") or in_v1
         if match := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", limit):
             counts.append(math.ceil(int(match[1]) / int(match[2])))
     return min(counts)

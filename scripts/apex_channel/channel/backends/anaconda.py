@@ -126,14 +126,10 @@ class Anaconda(Hosted):
     def _register(self, package: Staged) -> None:
         """Creates the package's page and its release, and leaves alone those that exist."""
         name, version, _ = name_parts(package.file)
-        about = {
-            "summary": asyncio.run(_summary(package)),
-            "license": package.record.get("license"),
-        }
-        page = {
-            "publish": False,
-            "public_attrs": {"name": name, "package_types": ["conda"], **about},
-        }
+        summary = asyncio.run(_summary(package))
+        about = {"summary": summary, "license": package.record.get("license")}
+        attributes = {"name": name, "package_types": ["conda"], **about}
+        page = {"publish": False, "public_attrs": attributes}
         if self.target.visibility:
             page["public"] = self.target.visibility == "public"
         release = {"requirements": (), "announce": False, "description": None, **about}

@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,8 +16,6 @@ from apex_channel.util.errors import PublishError
 from apex_channel.util.files import copy_atomically, display, locked, replacing, sha256
 
 _UMASK_LOCK = threading.Lock()  # All threads share one umask.
-# Each package's path within the channel, and the file that holds it. Dependencies come first.
-Packages = Mapping[str, Path]
 
 
 class Folder(StaticChannel):
@@ -126,20 +124,6 @@ class Folder(StaticChannel):
         with suppress(OSError):  # Some network file systems cannot, and need not.
             os.fsync(descriptor)
         os.close(descriptor)
-
-
-def publish(packages: Packages, channel: Path) -> None:
-    """Adds to a channel with no catalog, such as a build's own. Safe to run again."""
-    folder = Folder(channel)
-    with folder.writing():
-        for name in folder.absent({name: sha256(path) for name, path in packages.items()}):
-            copy_atomically(packages[name], channel / name)
-        update_indexes(channel)
-
-
-def update_indexes(channel: Path) -> None:
-    """The caller holds the lock."""
-    Folder(channel).refresh({})
 
 
 @contextmanager

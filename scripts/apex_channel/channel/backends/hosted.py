@@ -20,7 +20,7 @@ from apex_channel.channel.targets import HOSTED, Target
 from apex_channel.net import credentials
 from apex_channel.net.credentials import Login, quoted
 from apex_channel.net.network import Network
-from apex_channel.util.errors import CredentialError, InputError, PublishError
+from apex_channel.util.errors import InputError, PublishError
 from apex_channel.util.platforms import ARM
 
 MAX_REDIRECTS = 10
@@ -86,11 +86,11 @@ class Remote(Channel):
             f"{_words(reply)}\nCheck that the channel exists, its kind and URL, and its quota."
         )
 
-    def refusal(self, reason: str) -> CredentialError:
+    def refusal(self, reason: str) -> PublishError:
         if self.login is None:
             remedy = credentials.how_to_log_in(self.target.kind, self.target.host)
-            return CredentialError(f"{self.name} needs a credential: {reason}. {remedy}")
-        return CredentialError(
+            return PublishError(f"{self.name} needs a credential: {reason}. {remedy}")
+        return PublishError(
             f"{self.name} refused the credential from {self.login.source}: {reason}\n"
             "Check that it is current, and that the channel exists and lets it read and write."
         )
@@ -170,7 +170,7 @@ class Web(Remote):
     def catalog(self) -> Catalog:
         reply = self.request("GET", self.file_url(CATALOG), expect=[403, 404])
         if reply.status_code == 403:
-            raise CredentialError(
+            raise PublishError(
                 f"{self.name} answered 403 for {CATALOG}, so its records of failed tests and yanks "
                 f"are unknown. Let that file be read, or run: pixi auth login {self.target.host}\n"
                 "S3 also answers so for a file that it lacks, unless the reader may list the "
@@ -220,9 +220,8 @@ class Prefix(Hosted):
         headers = {"X-File-Name": package.path.name, "X-File-SHA256": package.sha256}
         headers["Content-Length"] = str(package.record["size"])
         url = f"{self.target.api}/api/v1/upload/{self.target.channel}"
-        return self.request(
-            "POST", url, TAKEN, files={"file": (package.path.name, body, BINARY, headers)}
-        )
+        files = {"file": (package.path.name, body, BINARY, headers)}
+        return self.request("POST", url, TAKEN, files=files)
 
 
 class Quetz(Hosted):
@@ -242,9 +241,8 @@ class Artifactory(Hosted):
             return httpx.Response(409)
         headers = {"X-Checksum-Sha256": package.sha256, "X-Checksum": package.record["md5"]}
         headers["Content-Type"] = BINARY
-        return self.request(
-            "PUT", self.file_url(package.file), TAKEN, content=body, headers=headers
-        )
+        url = self.file_url(package.file)
+        return self.request("PUT", url, TAKEN, content=body, headers=headers)
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:

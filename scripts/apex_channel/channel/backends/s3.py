@@ -19,11 +19,12 @@ from apex_channel.channel.targets import Target
 from apex_channel.net.credentials import quoted, variable
 from apex_channel.net.network import Network
 from apex_channel.net.s3_settings import Settings
-from apex_channel.util.errors import CredentialError, PublishError
+from apex_channel.util.errors import PublishError
 
 PROBE = ".conditional-writes"
 MAX_BYTES = 5 << 30  # Of one request.
 BAD_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidTokenId")
+BROKEN_REQUEST = ("RequestTimeout", "IncompleteBody", "BadDigest")
 BROKEN_CONNECTION = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -170,7 +171,8 @@ class Bucket(StaticChannel):
         return retries.retrying(self.name, attempt)
 
     def _translate(self, reply: Any) -> Exception:
-        status, code = reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"].get("Code")
+        metadata, code = reply["ResponseMetadata"], reply["Error"].get("Code")
+        status = metadata["HTTPStatusCode"]
         reason = quoted([status, code != str(status) and code, reply["Error"].get("Message")])
         if code == "NoSuchBucket":
             return PublishError(
@@ -184,26 +186,20 @@ class Bucket(StaticChannel):
             return Stale()
         if status in (401, 403) or code in BAD_KEYS:
             return self._refusal(reason)
-        if retries.is_transient(status) or code in (
-            "RequestTimeout",
-            "IncompleteBody",
-            "BadDigest",
-        ):
-            return retries.TransientError(
-                reason, reply["ResponseMetadata"]["HTTPHeaders"].get("retry-after")
-            )
+        if retries.is_transient(status) or code in BROKEN_REQUEST:
+            return retries.TransientError(reason, metadata["HTTPHeaders"].get("retry-after"))
         return PublishError(
             f"{self.name} answered: {reason}\nCheck the bucket's region and free space, and that "
             "its server supports conditional writes."
         )
 
-    def _refusal(self, reason: str) -> CredentialError:
+    def _refusal(self, reason: str) -> PublishError:
         if self._settings.keys is None:
-            return CredentialError(
+            return PublishError(
                 f"{self.name} needs credentials: {reason}. Set AWS_ACCESS_KEY_ID and "
                 f"AWS_SECRET_ACCESS_KEY, or run: pixi auth login s3://{self._bucket}"
             )
-        return CredentialError(
+        return PublishError(
             f"{self.name} refused the credential from {self._settings.source}: {reason}\n"
             "Check that it is current, and may list, read and write the bucket. Without "
             "s3:ListBucket, S3 answers 403 for a file that it lacks."

@@ -19,19 +19,10 @@ from typing import Any
 
 import zstandard
 
-from apex_channel.channel import page, simple
+from apex_channel.channel import packages, page, simple
 from apex_channel.channel.catalog import CATALOG, Catalog, Hidden, with_stranded
 from apex_channel.channel.channels import Channel, Decision, Note, Publication, Staged
-from apex_channel.channel.packages import (
-    INDEX,
-    NOARCH,
-    SECTIONS,
-    SUBDIRS,
-    Records,
-    parse_index,
-    read_records,
-    records_of,
-)
+from apex_channel.channel.packages import INDEX, NOARCH, SECTIONS, SUBDIRS, Records
 from apex_channel.channel.wheels import Wheels, folder_of
 from apex_channel.util.errors import PublishError
 from apex_channel.util.files import scratch_folder
@@ -98,7 +89,7 @@ class StaticChannel(Channel):
         records: Records = {}
         for subdir in reversed(SUBDIRS):
             data = self.read(f"{subdir}/{INDEX}").data
-            records |= records_of(parse_index(data or b"") or {}, subdir)
+            records |= packages.records_of(packages.parse_index(data or b"") or {}, subdir)
         return records
 
     def records_with_yanked(self, catalog: Catalog) -> Records:
@@ -201,18 +192,16 @@ class StaticChannel(Channel):
             if file.endswith(tuple(SECTIONS)) and not file.partition("/")[2].startswith(".")
             if self.adopts_strays or file in listed or file in known
         }
-        for file, record in self._read_records(
-            sorted(wanted - listed.keys() - learnt.keys())
-        ).items():
+        unread = sorted(wanted - listed.keys() - learnt.keys())
+        for file, record in self._read_records(unread).items():
             if file in known and (file, record["sha256"]) not in vouched:
                 raise PublishError(
                     f"{self.name}/{file} has been altered since it was published. Restore it, or "
                     "move it out of the channel, then run again."
                 )
             learnt[file] = record
-        changed = {
-            f: r for f, r in learnt.items() if listed.get(f, {}).get("sha256") != r["sha256"]
-        }
+        indexed = {file: one.get("sha256") for file, one in listed.items()}
+        changed = {file: one for file, one in learnt.items() if indexed.get(file) != one["sha256"]}
         records = {file: one for file, one in (listed | changed).items() if file in wanted}
         for file in catalog.timestamps.keys() & records.keys():
             records[file] = records[file] | {"timestamp": catalog.timestamps[file]}
@@ -254,7 +243,7 @@ class StaticChannel(Channel):
                 for file in files[start : start + BATCH]:
                     (scratch / file).parent.mkdir(exist_ok=True)
                     self.fetch(file, scratch / file)
-                records |= read_records(scratch, self.name)
+                records |= packages.read_records(scratch, self.name)
         return records
 
 
@@ -265,8 +254,8 @@ class _Index:
         self._channel, self._subdir = channel, subdir
         self._plain = channel.read(f"{subdir}/{INDEX}")
         self._compressed = channel.read(f"{subdir}/{INDEX}.zst")
-        self._content: dict[str, Any] = parse_index(self._plain.data or b"") or {}
-        self.records = records_of(self._content, subdir)
+        self._content: dict[str, Any] = packages.parse_index(self._plain.data or b"") or {}
+        self.records = packages.records_of(self._content, subdir)
         self.removed = {f"{subdir}/{name}" for name in self._content.get("removed") or ()}
 
     def write(self, records: Records, removed: Iterable[str], present: set[str]) -> None:
