@@ -79,8 +79,8 @@ def test_a_planted_assumption_of_32_lanes_fails_the_run(copy):
     # With waves of 32 lanes, this changes nothing.
     source = copy.root / "csrc/kernels/contrib/batch_norm.cu"
     right = source.read_text()
-    assert right.count("mask < warpSize") == 1
-    source.write_text(right.replace("mask < warpSize", "mask < 32"))
+    assert right.count("mask < wave_width()") == 1
+    source.write_text(right.replace("mask < wave_width()", "mask < 32"))
     try:
         output = copy.emulate("--quick", "--partial", "-k", "each_walk", "-x", status=1)
     finally:

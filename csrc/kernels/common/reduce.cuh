@@ -14,21 +14,22 @@ class LaneSum {
  public:
   APEX_DEVICE void operator()(A (&values)[kCount]) {
     const int lanes = blockDim.x;
-    if (lanes <= warpSize) return within_wave(values, lanes);
+    if (lanes <= wave_width()) return within_wave(values, lanes);
 
     // Calls alternate between two buffers, so one barrier a call is enough.
     __shared__ A buffers[2][kCount][kMostWaves];
     auto& buffer = buffers[turn_ ^= 1];
-    const int waves = lanes / warpSize, first = threadIdx.y * waves, lane = threadIdx.x % warpSize;
-    within_wave(values, warpSize);
+    const int waves = lanes / wave_width(), first = threadIdx.y * waves,
+              lane = threadIdx.x % wave_width();
+    within_wave(values, wave_width());
     if (lane == 0) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) buffer[i][first + threadIdx.x / warpSize] = values[i];
+      for (int i = 0; i < kCount; ++i) buffer[i][first + threadIdx.x / wave_width()] = values[i];
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = lane < waves ? buffer[i][first + lane] : A(0);
-    within_wave(values, warpSize);
+    within_wave(values, wave_width());
   }
 
   APEX_DEVICE A operator()(A value) {

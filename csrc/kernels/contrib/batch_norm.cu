@@ -29,19 +29,19 @@ APEX_DEVICE void leave_shares(const Walk& walk, const Walker<Run>& walker,
   for (int j = 0; j < kCount; ++j) {
     if (j >= slots) continue;
 #pragma unroll 1
-    for (int mask = lanes; mask < warpSize; mask *= 2) {
+    for (int mask = lanes; mask < wave_width(); mask *= 2) {
       terms[j].x += exchange(double(terms[j].x), mask);
       terms[j].y += exchange(double(terms[j].y), mask);
     }
-    if (thread % warpSize >= lanes) continue;
-    double* pair = waves[thread / warpSize][threadIdx.x * slots + j];
+    if (thread % wave_width() >= lanes) continue;
+    double* pair = waves[thread / wave_width()][threadIdx.x * slots + j];
     pair[0] = terms[j].x, pair[1] = terms[j].y;
   }
   __syncthreads();
   const int64_t slot = walker.first_strip() * slots + thread;
   if (thread >= lanes * slots || slot >= walk.strips * slots) return;
   double first = 0, second = 0;
-  for (int wave = 0; wave < kThreads / warpSize; ++wave) {
+  for (int wave = 0; wave < kThreads / wave_width(); ++wave) {
     first += waves[wave][thread][0], second += waves[wave][thread][1];
   }
   shares[slot * walk.shares + walker.share()] = make_double2(first, second);

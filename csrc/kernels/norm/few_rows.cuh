@@ -40,20 +40,21 @@ APEX_DEVICE void sum_columns(const ApexNorm& norm, const ApexNormGradients& grad
     }
   }
 #pragma unroll 1
-  for (int mask = 1; mask < warpSize; mask *= 2) {
+  for (int mask = 1; mask < wave_width(); mask *= 2) {
 #pragma unroll
     for (float& sum : sums) sum += exchange(sum, mask);
   }
-  if (thread % warpSize == 0) {
+  if (thread % wave_width() == 0) {
 #pragma unroll
-    for (int j = 0; j < 2 * kWidth; ++j) buffer[thread / warpSize * 2 * kWidth + j] = sums[j];
+    for (int j = 0; j < 2 * kWidth; ++j) buffer[thread / wave_width() * 2 * kWidth + j] = sums[j];
   }
   __syncthreads();
   const ApexArray out = thread < kWidth ? gradients.dweight : gradients.dbias;
   if (thread >= 2 * kWidth || !out.data) return;
   float sum = 0;
 #pragma unroll 1
-  for (int wave = 0; wave < threads / warpSize; ++wave) sum += buffer[wave * 2 * kWidth + thread];
+  for (int wave = 0; wave < threads / wave_width(); ++wave)
+    sum += buffer[wave * 2 * kWidth + thread];
   store(out.data, out.dtype, vector * kWidth + thread % kWidth, sum);
 }
 

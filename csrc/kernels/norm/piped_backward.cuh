@@ -17,7 +17,8 @@ constexpr int kMostThreads = 512;
 template <int kPacks>
 constexpr int kRowsOf = 4 / kPacks;
 
-// Shared memory has the weights, and then the slots of each thread's packs of dy and x.
+// Shared memory has the weights, the slots of each thread's packs of dy and x, and those of its
+// rows' statistics. Were these loaded into registers, the arithmetic would wait for the next rows'.
 template <class Access, int kPacks>
 __global__ void __launch_bounds__(kMostThreads)
     norm_backward(const ApexNorm norm, const ApexNormGradients gradients, float* shares) {
@@ -31,26 +32,29 @@ __global__ void __launch_bounds__(kMostThreads)
   const auto slot = [&](int r, int p, int array) {
     return slots + ((r * kPacks + p) * 2 + array) * 32;
   };
+  float2* next = reinterpret_cast<float2*>(dynamic_shared<uint4>() + kPacks * blockDim.x +
+                                           2 * kRows * kPacks * blockDim.x * blockDim.y) +
+                 thread / 32 * (32 * kRows) + thread % 32;
 
   // From the last row up: those are the ones that the kernel before has left in the cache.
   const int step = kRows * blockDim.y, stride = gridDim.x * step;
-  float2 next[kRows];
   const auto start_rows = [&](int first) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int row = first - r * blockDim.y - threadIdx.y;
-      next[r] = {0, 0};
       if (row < 0) continue;
       each_pack<Access, kPacks>(cols, [&](int p) {
         const int64_t at = int64_t(row) * cols + Access::column(p, 0);
         start_copy(slot(r, p, 0), reinterpret_cast<uint4*>(Pack::at(gradients.dy.data, at)));
         start_copy(slot(r, p, 1), reinterpret_cast<uint4*>(Pack::at(gradients.saved.data, at)));
       });
-      if (!norm.rms) next[r].x = static_cast<const float*>(norm.mean)[row];
-      next[r].y = static_cast<const float*>(norm.invvar)[row];
+      if (!norm.rms) start_copy(&next[r * 32].x, static_cast<const float*>(norm.mean) + row);
+      start_copy(&next[r * 32].y, static_cast<const float*>(norm.invvar) + row);
     }
   };
   int first = norm.rows - 1 - blockIdx.x * step;
+#pragma unroll
+  for (int r = 0; r < kRows && norm.rms; ++r) next[r * 32].x = 0;
   start_rows(first);
   if (threadIdx.y == 0) {
     each_pack<Access, kPacks>(cols, [&](int p) {
@@ -72,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads)
       held[i / 2 / kPacks][i / 2 % kPacks][i % 2] = *reinterpret_cast<Pack*>(slots + i * 32);
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) statistics[r] = next[r];
+    for (int r = 0; r < kRows; ++r) statistics[r] = next[r * 32];
     start_rows(first - stride);
 
     // Calls visit(r, row, p, dy, n, g) with the values of each pack.
@@ -133,9 +137,8 @@ bool try_backward(const Gpu& gpu, const ApexNorm& norm, const ApexNormGradients&
   if (gradients.from_output || norm.rows * norm.cols < kFewestElements || norm.rows > INT32_MAX)
     return false;
   const auto kernel = norm_backward<Access, kPacks>;
-  // Alone on its multiprocessor, a block needs all four packs to keep the bus busy.
-  if (kPacks == 3 && 2 * block.x > kMostThreads) return false;
-  const int shared = kPacks * block.x * (1 + 2 * kRowsOf<kPacks> * block.y) * kVectorBytes;
+  const int row_slots = kRowsOf<kPacks> * block.x * block.y;
+  const int shared = kPacks * (block.x + 2 * row_slots) * kVectorBytes + row_slots * sizeof(float2);
   if (shared > gpu.most_shared_bytes() || !gpu.runs_in_clusters(kernel)) return false;
   const int walkers = std::min<int64_t>(gpu.resident_blocks(kernel, block, 1, shared),
                                         ceil_div(norm.rows, kRowsOf<kPacks> * block.y));

@@ -14,6 +14,9 @@ constexpr Attribute kMultiprocessors = cudaDevAttrMultiProcessorCount;
 constexpr Attribute kWaveWidth = cudaDevAttrWarpSize;
 constexpr Attribute kMostShared = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 
+// nvcc takes warpSize for a variable, and would divide by it in full.
+APEX_DEVICE constexpr int wave_width() { return 32; }
+
 template <class A>
 APEX_DEVICE A exchange(A value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
@@ -119,6 +122,13 @@ class Mailbox {
 APEX_DEVICE void start_copy(uint4* shared, const uint4* global) {
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
+      "l"(global)
+      : "memory");
+}
+
+APEX_DEVICE void start_copy(float* shared, const float* global) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
       "l"(global)
       : "memory");
 }

@@ -12,6 +12,8 @@ constexpr Attribute kMultiprocessors = hipDeviceAttributeMultiprocessorCount;
 constexpr Attribute kWaveWidth = hipDeviceAttributeWarpSize;
 constexpr Attribute kMostShared = hipDeviceAttributeMaxSharedMemoryPerBlock;
 
+APEX_DEVICE int wave_width() { return warpSize; }
+
 template <class A>
 APEX_DEVICE A exchange(A value, int mask) {
   return __shfl_xor(value, mask);

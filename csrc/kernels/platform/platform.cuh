@@ -5,7 +5,7 @@
 //                            wave must call it
 //   prefetch(address)        starts to bring a cache line into L2
 //   start_copy(shared, global), finish_copies()
-//                            moves a vector without a register, and waits for this thread's
+//                            moves a vector or a float without a register; waits for this thread's
 //   forget_derived(word)     makes the compiler drop what it has derived from a word, which frees
 //                            the registers holding that
 //   from_f16_pair, to_f16_pair, to_bf16_pair
@@ -19,7 +19,7 @@
 //                            block sends values to an address in this one, and all threads wait.
 //                            It is closed once the last thread has waited.
 //
-// A wave has 32 or 64 lanes: kernels read warpSize, and the host asks the device.
+// A wave has 32 or 64 lanes: kernels call wave_width(), and the host asks the device.
 #pragma once
 
 #include <stdint.h>
@@ -51,9 +51,23 @@ APEX_DEVICE T* in_block(T* address, int) {
 #endif
 
 #ifdef APEX_WITHOUT_BACKGROUND_COPIES
-APEX_DEVICE void start_copy(uint4* shared, const uint4* global) { *shared = *global; }
+template <class T>
+APEX_DEVICE void start_copy(T* shared, const T* global) {
+  *shared = *global;
+}
+
 APEX_DEVICE void finish_copies() {}
 #endif
+
+// A kernel that computes for long between its loads keeps a fast bus busy by starting later rows on
+// their way into L2. GPUs from before clusters have slower buses, and often too small a cache.
+constexpr int kBytesAhead = 4 << 20, kLineBytes = 128;
+
+APEX_DEVICE void look_ahead([[maybe_unused]] const void* address) {
+#ifndef APEX_WITHOUT_CLUSTERS
+  prefetch(address);
+#endif
+}
 
 // The shared memory that the launch asked for.
 template <class T>
