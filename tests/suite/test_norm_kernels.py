@@ -136,6 +136,26 @@ def test_short_rows_that_are_not_whole_vectors(dtype, layout):
 
 @pytest.mark.gpu
 @each_norm
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=short)
+def test_short_rows_on_both_sides_of_each_launch_shape(rms, dtype):
+    for vectors in (2, 4, 8, 16, 24, 32, 48, 64, 96, 128):
+        for width in (16 // dtype.itemsize * n for n in (vectors, vectors + 1)):
+            x = random((131, width), dtype, "cuda") + 0.5
+            check(x, (width,), new_parameters(width, dtype, "cuda", rms), rms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [24, 328, 768, 1000])
+def test_a_constant_row_gives_its_bias(width):
+    x = (1000 * random((200, 1), torch.bfloat16, "cuda")).repeat(1, width)
+    weight, bias = new_parameters(width, x.dtype, "cuda", False)
+    for each in (weight, None):
+        y = torch.ops.apex.norm_forward(x, [width], each, bias, EPS, False, None)[0]
+        assert torch.equal(y, bias.expand_as(y))
+
+
+@pytest.mark.gpu
+@each_norm
 @pytest.mark.parametrize("rows", [1, 257, 1024, 1025])
 def test_small_batches(rms, rows):
     for dtype, width in ((torch.bfloat16, 768), (torch.float16, 1280), (torch.float32, 24)):
@@ -289,6 +309,7 @@ def test_results_depend_on_neither_the_run_nor_the_batch(rms, dtype, width):
         (1024, torch.bfloat16, 0),
         (3072, torch.float16, 2),
         (5000, torch.bfloat16, 1),
+        (12288, torch.bfloat16, 2),
         (16384, torch.bfloat16, 2),
     ],
     ids=str,

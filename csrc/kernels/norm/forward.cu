@@ -3,11 +3,12 @@
 // A row is read once and stays in registers for three passes: the mean, the variance about that
 // mean, and the output. The blocks of a cluster share a long row. Where that is not enough, or the
 // GPU has no clusters, the row is read again in each pass. The launch shape depends on the width
-// alone, so a row's result does not depend on its batch. Short odd rows and long rows have kernels
-// of their own, in the headers.
+// alone, so a row's result does not depend on its batch. Short rows and long rows have kernels of
+// their own, in the headers.
 #include <stdexcept>
 
 #include "common/cluster.cuh"
+#include "norm/narrow_forward.cuh"
 #include "norm/staged_forward.cuh"
 #include "norm/terms.cuh"
 #include "norm/wide_forward.cuh"
@@ -15,7 +16,7 @@
 namespace apex {
 namespace {
 
-constexpr int kMostLanes = 1024, kLineBytes = 128, kElementsAhead = 1 << 21;
+constexpr int kMostLanes = 1024;
 
 template <class Access>
 constexpr int kMostPacks = Access::kVectors ? 8 : 4;
@@ -23,7 +24,7 @@ constexpr int kMostPacks = Access::kVectors ? 8 : 4;
 // 16-bit rows take long enough to compute that a fast bus would idle. So three of their largest
 // blocks share a multiprocessor, and each starts the row `ahead` of its own on its way into L2.
 template <class Access, int kPacks, bool kFits>
-constexpr bool kLooksAhead = Access::kVectors && Access::kWidth == 8 && kPacks <= 4 && kFits;
+constexpr bool kLooksAhead = Access::kVectors && Access::kWidth == 8 && kPacks == 4 && kFits;
 
 #ifdef APEX_WITHOUT_CLUSTERS
 constexpr int kDenseBlocks = 0;  // Not every older multiprocessor has the threads.
@@ -31,8 +32,7 @@ constexpr int kDenseBlocks = 0;  // Not every older multiprocessor has the threa
 constexpr int kDenseBlocks = 3;
 #endif
 
-template <class Access, int kPacks, bool kFits,
-          bool kDense = kLooksAhead<Access, kPacks, kFits> && kPacks == 4>
+template <class Access, int kPacks, bool kFits, bool kDense = kLooksAhead<Access, kPacks, kFits>>
 __global__ void __launch_bounds__(kDense ? kMostLanes / 2 : kMostLanes, kDense ? kDenseBlocks : 0)
     norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y, int ahead) {
   using A = typename Access::Arithmetic;
@@ -49,10 +49,11 @@ __global__ void __launch_bounds__(kDense ? kMostLanes / 2 : kMostLanes, kDense ?
   Held<Access, kPacks> held;
   if constexpr (kFits) {
     held.fetch(x, offset + own_start, own_cols);
-    if constexpr (kLooksAhead<Access, kPacks, kFits>) {
+    if constexpr (kDense) {
       const int column = threadIdx.x * (kLineBytes / 2);
       if (row + ahead < norm.rows && column < own_cols) {
-        prefetch(static_cast<const uint16_t*>(x.data) + offset + (ahead * int(norm.cols) + column));
+        look_ahead(static_cast<const uint16_t*>(x.data) + offset +
+                   (ahead * int(norm.cols) + column));
       }
     }
     held.settle(x.dtype);
@@ -111,11 +112,10 @@ void launch_forward(const Gpu& gpu, const ApexNorm& norm, ApexArray x, ApexArray
     const int64_t blocks = ceil_div(norm.rows, block.y) * cluster;
     if (blocks > INT32_MAX)
       throw std::length_error("the input has too many rows. Split the batch.");
-    gpu.launch(kernel, {blocks, cluster}, block, norm, x, y, kElementsAhead / norm.cols);
+    gpu.launch(kernel, {blocks, cluster}, block, norm, x, y, kBytesAhead / 2 / norm.cols);
   };
   if constexpr (Access::kVectors) {
-    // Narrow rows need the lanes, so that a load covers whole cache lines.
-    if (packs <= 16) return launch(norm_forward<Access, 2, true>, ceil_div(packs, 2));
+    if (narrow::try_forward<Access>(gpu, norm, x, y)) return;
     // Two smaller blocks on a multiprocessor hide each other's barriers.
     if (packs <= 2 * kMostLanes) return launch(norm_forward<Access, 4, true>, ceil_div(packs, 4));
   }

@@ -55,13 +55,13 @@ APEX_DEVICE float weight_at(float distance) {
 // 16-bit rows take long enough to compute that a fast bus would idle. So each starts one that is
 // some megabytes further on its way into L2.
 APEX_DEVICE void prefetch_later_row(const ApexSoftmax& args, const SoftmaxRow& row, ApexArray x) {
-  constexpr int kElementsAhead = 1 << 21, kLine = 64;
+  constexpr int kElementsAhead = kBytesAhead / 2, kLine = kLineBytes / 2;
   const uint32_t cols = args.cols, ahead = kElementsAhead >> (32 - __clz(cols - 1));
   const uint32_t covered = args.causal ? (uint32_t(row.covered) + ahead - 1) % cols + 1 : cols;
   const uint32_t column = (cluster_rank() * blockDim.x + threadIdx.x) * kLine;
   const int64_t at = row.offset + (ahead * cols + column);
   if (column < covered && at < args.rows * args.cols)
-    prefetch(static_cast<const uint16_t*>(x.data) + at);
+    look_ahead(static_cast<const uint16_t*>(x.data) + at);
 }
 
 template <class Run, bool kRagged>
