@@ -30,7 +30,10 @@ from .support import (
     no_synchronisation,
     random,
     require_gpu_memory,
+    short,
 )
+
+each_size = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short)
 
 OPERATOR_ARGUMENTS = {
     "softmax_forward": lambda d: (random((2, 2, 3, 8), device=d), hide(2, 1, 3, 8, on=d), 2, False),
@@ -108,9 +111,53 @@ def test_any_shape_mask_and_layout(device, data):
     check(generic, random(shape, dtype, device, layout), mask, scale=scale, layout=layout)
 
 
-@pytest.mark.parametrize("keys", [8, 9, 229, 20000])
-def test_extreme_scores(device, keys):
-    x = random((1, 1, 3, keys), device=device)
+@given(
+    shape=st.tuples(*[st.integers(1, 7)] * 3),
+    shared=st.tuples(*[st.booleans()] * 3),
+    vectors=st.sampled_from([1, 8, 9, 32, 33, 64, 65, 128, 129, 385]),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+)
+def test_rows_of_whole_vectors_under_any_bytes(device, shape, shared, vectors, dtype):
+    sizes = *(1 if one else n for n, one in zip(shape, shared)), 8 * vectors
+    # Some rows show a few keys, and some none.
+    hidden = torch.rand(sizes) < 2 * torch.rand(*sizes[:3], 1)
+    mask = torch.randint(1, 256, sizes, dtype=torch.uint8) * hidden
+    check(generic, random((*shape, 8 * vectors), dtype, device), mask.to(device), scale=-0.5)
+
+
+@pytest.mark.gpu
+def test_heads_that_share_a_large_mask():
+    x = torch.randn(2, 3, 259, 16384, dtype=torch.bfloat16, device="cuda")
+    mask = hide(2, 1, 259, 16384, on="cuda")
+    y = masked.forward(x, mask, 0.7)
+    assert_close(y[:, :, ::43], reference(x[:, :, ::43], mask[:, :, ::43], 0.7))
+    for head in range(3):
+        assert torch.equal(y[:, head], masked.forward(x[:, head, None], mask, 0.7)[:, 0])
+
+
+@pytest.mark.gpu
+def test_a_causal_row_of_several_stretches():
+    x = random((1, 1064, 1064), torch.bfloat16, "cuda")
+    junk = torch.full_like(x, torch.nan).triu(1)
+    assert_close(causal.forward(x + junk, 0.7), reference(x, None, 0.7, True))
+
+
+@each_size
+@pytest.mark.parametrize("keys", [8, 2056])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_non_finite_score_spoils_its_row_unless_hidden(device, dtype, keys, bad):
+    x = random((1, 1, 4, keys), dtype, device)
+    mask = torch.zeros_like(x, dtype=torch.bool)
+    x[0, 0, :2, -1], x[0, 0, 2], mask[0, 0, 1, -1] = bad, -torch.inf, True
+    y = masked.forward(x, mask, 1.0)
+    assert y[0, 0, ::2].isnan().all()
+    assert_close(y[0, 0, 1::2], reference(x, mask, 1.0)[0, 0, 1::2])
+
+
+@each_size
+@pytest.mark.parametrize("keys", [8, 9, 229, 2056, 20000])
+def test_extreme_scores(device, keys, dtype):
+    x = random((1, 1, 3, keys), dtype, device)
     x[0, 0, 0] += 3e4
     x[0, 0, 1, 1:] = -torch.inf
     mask = torch.zeros_like(x, dtype=torch.bool)
@@ -121,16 +168,18 @@ def test_extreme_scores(device, keys):
     assert_close(plain.forward(x, 1.0), reference(x, None, 1.0))
 
 
-@pytest.mark.parametrize("keys", [8, 9, 229, 70001])
-def test_the_largest_score_does_not_exceed_itself(device, keys):
+@each_size
+@pytest.mark.parametrize("keys", [8, 9, 229, 2056, 70001])
+def test_the_largest_score_does_not_exceed_itself(device, keys, dtype):
     """The scale's product rounds by thousands here, which a fused subtraction would not see."""
-    x = random((1, 1, 8, keys), device=device) * 1e12
+    x = random((1, 1, 8, keys), dtype, device) * 1e12
     assert_close(plain.forward(x, 0.7), reference(x, None, 0.7))
 
 
-@pytest.mark.parametrize("keys", [8, 9, 229, 20000])
-def test_a_hidden_key_gets_nothing_however_low_the_others_score(device, keys):
-    x, mask = random((1, 1, 3, keys), device=device) - 20000, hide(1, 1, 3, keys, on=device)
+@each_size
+@pytest.mark.parametrize("keys", [8, 9, 229, 2056, 20000])
+def test_a_hidden_key_gets_nothing_however_low_the_others_score(device, keys, dtype):
+    x, mask = random((1, 1, 3, keys), dtype, device) - 20000, hide(1, 1, 3, keys, on=device)
     y = masked.forward(x, mask, 1.0)
     assert not y[mask].any()
     assert_close(y, reference(x, mask, 1.0))

@@ -4,6 +4,7 @@
 // time partly from the cache.
 #include "softmax/held.cuh"
 #include "softmax/staged.cuh"
+#include "softmax/stretched.cuh"
 
 namespace apex {
 namespace {
@@ -112,6 +113,9 @@ int32_t apex_softmax_forward(ApexQueue queue, const ApexSoftmax* args, ApexArray
       using Run = decltype(run);
       if (is_short_and_ragged(args->cols, Run::kCount) && !args->mask && !args->causal) {
         return staged::launch_softmax(gpu, *args, x, y);
+      }
+      if constexpr (kIsNarrow<Run>) {
+        if (stretched::try_forward<Run>(gpu, *args, x, y)) return;
       }
       launch_softmax(gpu, Run::kCount, kForwardLanes, softmax_forward_held<Run, false>,
                      softmax_forward_held<Run, true>, softmax_forward_walked<Run>, *args, x, y);
