@@ -27,8 +27,16 @@ APEX_DEVICE bool is_vector(ApexArray array, int64_t index, int count) {
   return count == kLength<float> && is_aligned(address, kVectorBytes);
 }
 
+// The count of a run that the caller knows to be whole and aligned.
+struct Whole {
+  APEX_DEVICE operator int() const { return kLength<float>; }
+};
+
+APEX_DEVICE bool is_vector(ApexArray, int64_t, Whole) { return true; }
+
 // Values past `count` are `otherwise`.
-APEX_DEVICE void read(ApexArray array, int64_t index, int count, float (&values)[8],
+template <class Count>
+APEX_DEVICE void read(ApexArray array, int64_t index, Count count, float (&values)[8],
                       float otherwise = 0) {
   if (!is_vector(array, index, count)) {
 #pragma unroll
@@ -49,7 +57,8 @@ APEX_DEVICE void read(ApexArray array, int64_t index, int count, float (&values)
   }
 }
 
-APEX_DEVICE void write(ApexArray array, int64_t index, int count, const float (&values)[8]) {
+template <class Count>
+APEX_DEVICE void write(ApexArray array, int64_t index, Count count, const float (&values)[8]) {
   if (!is_vector(array, index, count)) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {

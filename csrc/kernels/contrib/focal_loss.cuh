@@ -28,12 +28,15 @@ struct FocalWalk : ApexFocalLoss {
   using Rule = FocalRule<A, std::conditional_t<kDtype == APEX_F32, WithPlainExp, QuickMath<A>>>;
 
   Rule rule;
-  int64_t size, step, step_rows, blocks;
+  // The first `whole_size` elements lie in whole, aligned runs.
+  int64_t size, whole_size, step, step_rows, blocks;
 
-  explicit FocalWalk(const ApexFocalLoss& focal) : ApexFocalLoss(focal), rule(focal) {
+  FocalWalk(const ApexFocalLoss& focal, const void* dlogits) : ApexFocalLoss(focal), rule(focal) {
     constexpr int64_t kBlock = kThreads * kLength<A>, kMostBlocks = 2048;
     const int64_t unit = std::lcm(cols, kLength<A>);
     size = rows * cols;
+    const bool aligned = is_aligned(logits.data, kVectorBytes) && is_aligned(dlogits, kVectorBytes);
+    whole_size = aligned ? size - size % kLength<A> : 0;
     step = std::max<int64_t>(kMostBlocks * kBlock / unit, 1) * unit;
     step_rows = step / cols;
     blocks = ceil_div(std::min(size, step), kBlock);
@@ -55,8 +58,7 @@ struct FocalWalk : ApexFocalLoss {
     forget_derived(within_row);
     forget_derived(own_classes);
     const int64_t* target = targets + row;
-#pragma unroll 1
-    for (int64_t index = start; index < size; index += step, target += step_rows) {
+    const auto take_run = [&](int64_t index, auto count) {
       // A bit for each element.
       uint32_t counted = 0, positive = 0;
       const auto mark = [&](int64_t target, int64_t column, uint32_t count, int first) {
@@ -65,7 +67,6 @@ struct FocalWalk : ApexFocalLoss {
         if (place < count) positive |= 1u << (first + int(place));
       };
       const int64_t own_target = *target;
-      const int count = runs::length_within<A>(size - index);
       if (index + step < size)
         prefetch(static_cast<const char*>(logits.data) + (index + step) * size_of(kDtype));
       A values[kLength<A>];
@@ -83,13 +84,23 @@ struct FocalWalk : ApexFocalLoss {
         forget_derived(bit);
         terms[j] = rule.term(values[j], bit);
       }
+      if (counted == (1u << kLength<A>)-1) return visit(index, count, terms);
 #pragma unroll
       for (int j = 0; j < kLength<A>; ++j) {
         const bool counts = counted & 1u << j;
         terms[j] = {counts ? terms[j].loss : 0, counts ? terms[j].slope : 0};
       }
       visit(index, count, terms);
+    };
+    int64_t index = start;
+    // 16-bit runs are bound by instructions, so the usual ones have a loop of their own.
+    if constexpr (size_of(kDtype) == 2) {
+#pragma unroll 1
+      for (; index < whole_size; index += step, target += step_rows) take_run(index, runs::Whole());
     }
+#pragma unroll 1
+    for (; index < size; index += step, target += step_rows)
+      take_run(index, runs::length_within<A>(size - index));
   }
 };
 
@@ -120,7 +131,7 @@ template <int kDtype, class A>
 __global__ void __launch_bounds__(kThreads)
     focal_gradient(const FocalWalk<kDtype> focal, const A* dloss, void* dlogits) {
   const A scale = *dloss / *static_cast<const A*>(focal.divisor);
-  focal.each_term([&](int64_t index, int count, const auto& terms) {
+  focal.each_term([&](int64_t index, auto count, const auto& terms) {
     A values[kLength<A>];
 #pragma unroll
     for (int j = 0; j < kLength<A>; ++j) values[j] = terms[j].slope * scale;
@@ -130,10 +141,10 @@ __global__ void __launch_bounds__(kThreads)
 
 // Calls body(dtype, walk, A()) with the logits' dtype as a constant.
 template <class Body>
-void with_walk(const ApexFocalLoss& focal, Body body) {
+void with_walk(const ApexFocalLoss& focal, const void* dlogits, Body body) {
   const auto call = [&](auto dtype) {
     using Walk = FocalWalk<decltype(dtype)::value>;
-    body(dtype, Walk(focal), typename Walk::A());
+    body(dtype, Walk(focal, dlogits), typename Walk::A());
   };
   if (focal.logits.dtype == APEX_F64) return call(std::integral_constant<int, APEX_F64>());
   with_dtype(focal.logits.dtype, call);
@@ -146,7 +157,7 @@ int32_t apex_focal_loss_forward(ApexQueue queue, const ApexFocalLoss* focal, voi
                                 ApexWorkspace* workspace) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    with_walk(*focal, [&](auto dtype, const auto& walk, auto zero) {
+    with_walk(*focal, nullptr, [&](auto dtype, const auto& walk, auto zero) {
       using A = decltype(zero);
       if (!reserve(workspace, walk.blocks * sizeof(A))) return;
       A* shares = static_cast<A*>(workspace->data);
@@ -161,7 +172,7 @@ int32_t apex_focal_loss_backward(ApexQueue queue, const ApexFocalLoss* focal, co
                                  ApexArray dlogits) {
   using namespace apex;
   return entry_point(queue, [&](const Gpu& gpu) {
-    with_walk(*focal, [&](auto dtype, const auto& walk, auto zero) {
+    with_walk(*focal, dlogits.data, [&](auto dtype, const auto& walk, auto zero) {
       using A = decltype(zero);
       gpu.launch(focal_gradient<decltype(dtype)::value, A>, walk.blocks, kThreads, walk,
                  static_cast<const A*>(dloss), dlogits.data);
