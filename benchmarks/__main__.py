@@ -26,7 +26,7 @@ def measure(case: Case, with_compiled: bool, rounds: int) -> dict[str, Any]:
     if case.wall_calls:
         clock, times = "wall", timing.wall_times(contenders, case.wall_calls, rounds)
     else:
-        clock, times = "gpu", {name: timing.gpu_time(call) for name, call in contenders.items()}
+        clock, times = "gpu", timing.gpu_times(contenders)
         times.update(floor=case.least_bytes / bandwidth(), bytes=case.least_bytes)
     return {"case": case.name, "clock": clock, **times, "apex_on_h100": case.apex_on_h100}
 

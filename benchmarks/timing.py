@@ -29,6 +29,12 @@ def gpu_time(call: Call, calls: int = 20) -> float:
     return total / calls
 
 
+def gpu_times(contenders: Mapping[str, Call], rounds: int = 5) -> dict[str, float]:
+    """Return each one's median `gpu_time`. They take turns, to share any drift."""
+    samples = [{name: gpu_time(call) for name, call in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in samples) for name in contenders}
+
+
 def wall_times(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[str, float]:
     """Return each one's median time by the host's clock. They take turns, to share any drift."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
