@@ -77,7 +77,8 @@ __global__ void __launch_bounds__(kMostThreads)
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) statistics[r] = next[r * 32];
-    start_rows(first - stride);
+    // Four packs would put so much in flight that the bus slows, so they start a pass later.
+    if (kPacks < 4) start_rows(first - stride);
 
     // Calls visit(r, row, p, dy, n, g) with the values of each pack.
     const auto each = [&](auto visit) {
@@ -110,6 +111,7 @@ __global__ void __launch_bounds__(kMostThreads)
         dbias[p][j] += dy[j];
       }
     });
+    if (kPacks == 4) start_rows(first - stride);
     sum_lanes(sums);
     each([&](int r, int row, int p, auto&, auto& n, auto& g) {
       const float mean_g = norm.rms ? 0 : divide(sums[2 * r], float(cols));
