@@ -202,6 +202,7 @@ def test_threads_that_take_many_rows():
         ((1, 64, 47, 45), 64),
         ((2, 128, 1001), 1),
         ((1, 32, 40001), 8),
+        ((3, 72, 30011), 4),
     ],
 )
 def test_samples_of_any_size(dtype, shape, groups):

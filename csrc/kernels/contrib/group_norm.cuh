@@ -3,8 +3,8 @@
 //
 //   1. A block leaves two numbers for each channel of its tile: its share.
 //   2. A small kernel combines the shares of each group, in a fixed order.
-//   3. The tiles are read again and the result is written. They are taken last first, since the
-//      last may still be in the cache.
+//   3. The tiles are read again and the result is written. Tiles and rows are taken last first,
+//      since the last may still be in the cache.
 //
 // Tiles ignore the borders of groups, so every group size gets the same loads.
 #pragma once
@@ -14,6 +14,7 @@
 #include "common/reduce.cuh"
 #include "common/runs.cuh"
 #include "contrib/group_norm_held.cuh"
+#include "contrib/group_norm_rows.cuh"
 
 namespace apex {
 namespace {
@@ -21,83 +22,35 @@ namespace {
 using runs::kThreads;
 constexpr int kMostLanes = 8;
 
-// The rows that a thread has in flight.
-template <class Access>
-constexpr int kDepth = Access::kVectors ? 4 : 1;
-
 APEX_DEVICE Tile tile_of(const Plan& plan, int64_t number) {
   const int64_t band = number / plan.strips, sample = band / plan.slabs;
   return Tile(plan, sample, band - sample * plan.slabs, number - band * plan.strips);
 }
 
-// The backward has too few threads to hide the wait for its rows, so they come by way of L2.
-template <class Access>
-APEX_DEVICE void prefetch_rows(const Plan& plan, const Tile& tile, ApexArray dy, int row,
-                               int64_t offset) {
-  if constexpr (Access::kVectors) {
-    if (!Access::has(tile.cols, 0)) return;
-#pragma unroll
-    for (int i = 0; i < kDepth<Access>; ++i, offset += blockDim.y * plan.channels) {
-      if (row + i * int(blockDim.y) >= tile.rows) continue;
-      prefetch(Access::Pack::at(plan.x.data, offset) + threadIdx.x);
-      prefetch(Access::Pack::at(dy.data, offset) + threadIdx.x);
-    }
-  }
-}
-
-// Calls visit(offset, x, dy) for each of this thread's rows. dy is read only with kBackward.
-template <class Access, bool kBackward, class Visit>
-APEX_DEVICE void each_row(const Plan& plan, const Tile& tile, ApexArray dy, Visit visit) {
-  if (!Access::has(tile.cols, 0)) return;
-  const int64_t step = blockDim.y * plan.channels;
-  int64_t offset = tile.offset + threadIdx.y * plan.channels;
-#pragma unroll 1
-  for (int row = threadIdx.y; row < tile.rows; row += kDepth<Access> * blockDim.y) {
-    typename Access::Pack xs[kDepth<Access>] = {}, dys[kDepth<Access>] = {};
-#pragma unroll
-    for (int i = 0; i < kDepth<Access>; ++i) {
-      if (row + i * int(blockDim.y) >= tile.rows) continue;
-      xs[i] = Access::fetch(plan.x, offset + i * step, tile.cols, 0);
-      if (kBackward) dys[i] = Access::fetch(dy, offset + i * step, tile.cols, 0);
-    }
-    if (kBackward)
-      prefetch_rows<Access>(plan, tile, dy, row + kDepth<Access> * blockDim.y,
-                            offset + kDepth<Access> * step);
-#pragma unroll
-    for (int i = 0; i < kDepth<Access>; ++i) {
-      if (row + i * int(blockDim.y) >= tile.rows) continue;
-      float x[Access::kWidth], gradient[Access::kWidth];
-      Access::unpack(Access::settle(xs[i], plan.x.dtype), x);
-      Access::unpack(Access::settle(dys[i], dy.dtype), gradient);
-      visit(offset + i * step, x, gradient);
-    }
-    offset += kDepth<Access> * step;
-  }
-}
-
 // Sums over the threads that share threadIdx.x, and gives each of them the totals.
 template <int kWidth>
 APEX_DEVICE void sum_rows(float (&values)[kWidth]) {
-  __shared__ float waves[kThreads / 32][kWidth][kMostLanes];
+  __shared__ float waves[kThreads / 32][kWidth * kMostLanes], totals[kWidth * kMostLanes];
+  const int thread = thread_in_block();
 #pragma unroll 1
-  for (int mask = blockDim.x; mask < warpSize; mask *= 2) {
+  for (int mask = blockDim.x; mask < wave_width(); mask *= 2) {
 #pragma unroll
     for (float& value : values) value += exchange(value, mask);
   }
-  if (thread_in_block() % warpSize < int(blockDim.x)) {
+  if (thread % wave_width() < int(blockDim.x)) {
 #pragma unroll
     for (int j = 0; j < kWidth; ++j)
-      waves[thread_in_block() / warpSize][j][threadIdx.x] = values[j];
+      waves[thread / wave_width()][threadIdx.x * kWidth + j] = values[j];
+  }
+  __syncthreads();
+  if (thread < int(blockDim.x) * kWidth) {
+    float total = 0;
+    for (int wave = 0; wave < kThreads / wave_width(); ++wave) total += waves[wave][thread];
+    totals[thread] = total;
   }
   __syncthreads();
 #pragma unroll
-  for (float& value : values) value = 0;
-#pragma unroll 1
-  for (int wave = 0; wave * warpSize < kThreads; ++wave) {
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) values[j] += waves[wave][j][threadIdx.x];
-  }
-  __syncthreads();
+  for (int j = 0; j < kWidth; ++j) values[j] = totals[threadIdx.x * kWidth + j];
 }
 
 template <class Access>
@@ -117,9 +70,10 @@ template <class Access>
 __global__ void __launch_bounds__(kThreads) share_moments(int64_t first_block, Plan plan) {
   constexpr int kWidth = Access::kWidth;
   const Tile tile = tile_of(plan, first_block + blockIdx.x);
+  Rows<Access, 1> rows(plan, tile, {}, false);
   float count = 0, mean[kWidth] = {}, squares[kWidth] = {}, pivot[kWidth] = {}, centre[kWidth];
   if (Access::has(tile.cols, 0)) read_or<Access>(plan.x, tile.offset, tile.cols, 0, 0.f, pivot);
-  each_row<Access, false>(plan, tile, {}, [&](int64_t, float (&x)[kWidth], float*) {
+  rows.each([&](int64_t, float (&x)[kWidth], float*) {
     count += 1;
     const float part = __fdividef(1.f, count);
 #pragma unroll
@@ -170,9 +124,11 @@ __global__ void __launch_bounds__(kThreads)
     write_output(int64_t first_block, Plan plan, ApexArray y) {
   constexpr int kWidth = Access::kWidth;
   const Tile tile = tile_of(plan, plan.tiles - 1 - first_block - blockIdx.x);
-  Lookup(plan, tile, plan.statistics, nullptr).finish();
+  const Lookup lookup(plan, tile, plan.statistics, nullptr);
+  Rows<Access, 1> rows(plan, tile, {}, true);
+  lookup.finish();
   const Channels<Access> channels;
-  each_row<Access, false>(plan, tile, {}, [&](int64_t offset, float (&x)[kWidth], float*) {
+  rows.each([&](int64_t offset, float (&x)[kWidth], float*) {
     channels.step(plan.silu, x);
     Access::write(y, offset, tile.cols, 0, x);
   });
@@ -185,13 +141,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kWidth = Access::kWidth;
   const Tile tile = tile_of(plan, first_block + blockIdx.x);
   const Lookup lookup(plan, tile, plan.statistics, nullptr);
-  prefetch_rows<Access>(plan, tile, dy, threadIdx.y, tile.offset + threadIdx.y * plan.channels);
+  Rows<Access, 2> rows(plan, tile, dy, false);
   lookup.finish();
   const Channels<Access> channels;
   float sums[2][kWidth] = {};
-  each_row<Access, true>(plan, tile, dy, [&](int64_t, float* x, float* dz) {
-    channels.add_gradients(plan.silu, x, dz, sums);
-  });
+  rows.each([&](int64_t, float* x, float* dz) { channels.add_gradients(plan.silu, x, dz, sums); });
   sum_rows(sums[0]);
   sum_rows(sums[1]);
   write_shares<Access>(plan, tile, sums[0], sums[1]);
@@ -229,24 +183,33 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kWidth = Access::kWidth;
   const Tile tile = tile_of(plan, plan.tiles - 1 - first_block - blockIdx.x);
   const Lookup lookup(plan, tile, plan.statistics, plan.pulls);
-  prefetch_rows<Access>(plan, tile, dy, threadIdx.y, tile.offset + threadIdx.y * plan.channels);
+  Rows<Access, 2> rows(plan, tile, dy, true);
   lookup.finish();
   const Channels<Access> channels;
-  each_row<Access, true>(plan, tile, dy, [&](int64_t offset, float (&x)[kWidth], float* dz) {
+  rows.each([&](int64_t offset, float (&x)[kWidth], float* dz) {
     channels.step_back(plan.silu, x, dz);
     Access::write(dx, offset, tile.cols, 0, x);
   });
 }
 
-// Slabs are as thin as it takes to fill the GPU, but give a thread from 4 to 256 rows.
+// A multiprocessor runs two tiles at a time, and each takes a while to start and to end. So this is
+// the fewest slabs with which the tiles nearly fill their rounds.
+int64_t slabs_to_fill(const Gpu& gpu, int64_t strips) {
+  constexpr int kMostRounds = 4;
+  const int at_once = 2 * gpu.multiprocessors();
+  int room = at_once;
+  while (room < kMostRounds * at_once && 7 * (room % strips) > room) room += at_once;
+  return std::max<int64_t>(room / strips, 1);
+}
+
+// Slabs give a thread from 4 to 256 rows.
 Plan plan_for(const Gpu& gpu, const ApexGroupNorm& norm, dim3 block, int width) {
-  constexpr int kTilesOfAMultiprocessor = 4, kFewestRows = 4, kMostRows = 256;
+  constexpr int kFewestRows = 4, kMostRows = 256;
   Plan plan{norm};
   plan.group_size = norm.channels / norm.groups;
   plan.strip_cols = block.x * width;
   plan.strips = ceil_div(norm.channels, plan.strip_cols);
-  const int64_t wanted_slabs = std::max<int64_t>(
-      kTilesOfAMultiprocessor * gpu.multiprocessors() / (norm.batch * plan.strips), 1);
+  const int64_t wanted_slabs = slabs_to_fill(gpu, norm.batch * plan.strips);
   const int64_t rows = ceil_div(norm.positions, wanted_slabs * block.y);
   plan.slab_rows = block.y * std::clamp<int64_t>(rows, kFewestRows, kMostRows);
   plan.slabs = ceil_div(norm.positions, plan.slab_rows);

@@ -134,6 +134,12 @@ APEX_DEVICE void start_copy(float* shared, const float* global) {
 }
 
 APEX_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+APEX_DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroups>
+APEX_DEVICE void finish_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
 #else
 #define APEX_WITHOUT_BACKGROUND_COPIES
 #endif

@@ -6,6 +6,8 @@
 //   prefetch(address)        starts to bring a cache line into L2
 //   start_copy(shared, global), finish_copies()
 //                            moves a vector or a float without a register; waits for this thread's
+//   close_copies(), finish_copies_but<n>()
+//                            ends a group of those, and waits for all groups but the last n
 //   forget_derived(word)     makes the compiler drop what it has derived from a word, which frees
 //                            the registers holding that
 //   from_f16_pair, to_f16_pair, to_bf16_pair
@@ -57,6 +59,9 @@ APEX_DEVICE void start_copy(T* shared, const T* global) {
 }
 
 APEX_DEVICE void finish_copies() {}
+APEX_DEVICE void close_copies() {}
+template <int>
+APEX_DEVICE void finish_copies_but() {}
 #endif
 
 // A kernel that computes for long between its loads keeps a fast bus busy by starting later rows on
