@@ -189,6 +189,15 @@ def test_without_parameters(device, dtype, rms, width):
 
 @each_norm
 @each_dtype
+@pytest.mark.parametrize("width", [7, 64, 4096, 40000])
+def test_a_forward_without_statistics_gives_the_same_output(device, dtype, rms, width):
+    arguments = random((5, width), dtype, device), [width], None, None, EPS, rms, None
+    (y,) = torch.ops.apex.norm_forward(*arguments, False)
+    assert torch.equal(y, torch.ops.apex.norm_forward(*arguments)[0])
+
+
+@each_norm
+@each_dtype
 @pytest.mark.parametrize("weight_dtype", DTYPES, ids=short)
 @pytest.mark.parametrize("mixed", [False, True])
 def test_mixed_dtypes(device, dtype, weight_dtype, rms, mixed):

@@ -66,7 +66,7 @@ class _Pass(Call):
 
 @define(
     "(Tensor x, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool rms,"
-    " ScalarType? dtype) -> Tensor[]"
+    " ScalarType? dtype, bool with_statistics=True) -> Tensor[]"
 )
 def norm_forward(
     x: Tensor,
@@ -76,19 +76,21 @@ def norm_forward(
     eps: float,
     rms: bool,
     dtype: torch.dtype | None,
+    with_statistics: bool = True,
 ) -> list[Tensor]:
-    """Return [y, mean, invvar], or [y, invvar] for RMSNorm."""
-    if results := _fast.norm_forward(x, shape, weight, bias, eps, rms, dtype, 2):
+    """Return y, and then any statistics: the mean, except for RMSNorm, and invvar."""
+    count = (1 if rms else 2) if with_statistics else 0
+    if results := _fast.norm_forward(x, shape, weight, bias, eps, rms, dtype, count):
         return results
     operands = _checked(x, shape, weight, bias, rms)
     if dtype not in (None, x.dtype, None if weight is None else weight.dtype):
         raise operands.error("the output must have the dtype of the input or of the weight.")
     arithmetic, rows = _arithmetic(x, weight, bias), _rows(x, shape)
     y = x.new_empty(x.shape, dtype=dtype or x.dtype)
-    statistics = [x.new_empty(rows, dtype=arithmetic) for _ in range(1 if rms else 2)]
+    statistics = [x.new_empty(rows, dtype=arithmetic) for _ in range(count)]
     if has_work(x):
         call = _Pass(x.device, arithmetic)
-        addresses = None if rms else statistics[0].data_ptr(), statistics[-1].data_ptr()
+        addresses = [None, None, *map(call.address, statistics)][-2:]
         parameters = call.input(weight), call.input(bias)
         settings = _abi.Norm(rows, math.prod(shape), *parameters, *addresses, eps, rms)
         call.run("apex_norm_forward", settings, call.input(x), call.output(y))
@@ -284,7 +286,8 @@ def norm(
         y = directly(x, shape, weight, bias, eps, rms, memory_efficient)
         if y is not None:
             return y
-    results = ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype)
-    if not is_differentiated(x, weight, bias):
+    differentiated = is_differentiated(x, weight, bias)
+    results = ops.norm_forward.default(x, shape, weight, bias, eps, rms, dtype, differentiated)
+    if not differentiated:
         return results[0]
     return FusedNorm.apply(x, weight, bias, (tuple(shape), eps, rms, memory_efficient), results)
