@@ -48,7 +48,7 @@ struct FocalWalk : ApexFocalLoss {
   }
 
   // Calls visit(index, count, terms) for each of this thread's runs.
-  template <class Visit>
+  template <bool kSlopes, class Visit>
   APEX_DEVICE void each_term(Visit visit) const {
     const int64_t start = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kLength<A>;
     if (start >= step) return;
@@ -78,12 +78,15 @@ struct FocalWalk : ApexFocalLoss {
       }
 
       typename Rule::Term terms[kLength<A>];
+      const auto find_terms = [&](bool square) {
 #pragma unroll
-      for (int j = 0; j < kLength<A>; ++j) {
-        uint32_t bit = positive & 1u << j;
-        forget_derived(bit);
-        terms[j] = rule.term(values[j], bit);
-      }
+        for (int j = 0; j < kLength<A>; ++j) {
+          uint32_t bit = positive & 1u << j;
+          forget_derived(bit);
+          terms[j] = rule.term(values[j], bit, square);
+        }
+      };
+      kSlopes && size_of(kDtype) == 2 && rule.squares() ? find_terms(true) : find_terms(false);
       if (counted == (1u << kLength<A>)-1) return visit(index, count, terms);
 #pragma unroll
       for (int j = 0; j < kLength<A>; ++j) {
@@ -107,7 +110,7 @@ struct FocalWalk : ApexFocalLoss {
 template <int kDtype, class A>
 __global__ void __launch_bounds__(kThreads) focal_shares(const FocalWalk<kDtype> focal, A* shares) {
   A sum = 0;
-  focal.each_term([&](int64_t, int, const auto& terms) {
+  focal.template each_term<false>([&](int64_t, int, const auto& terms) {
     A run = terms[0].loss;
 #pragma unroll
     for (int j = 1; j < kLength<A>; ++j) run += terms[j].loss;
@@ -131,7 +134,7 @@ template <int kDtype, class A>
 __global__ void __launch_bounds__(kThreads)
     focal_gradient(const FocalWalk<kDtype> focal, const A* dloss, void* dlogits) {
   const A scale = *dloss / *static_cast<const A*>(focal.divisor);
-  focal.each_term([&](int64_t index, auto count, const auto& terms) {
+  focal.template each_term<true>([&](int64_t index, auto count, const auto& terms) {
     A values[kLength<A>];
 #pragma unroll
     for (int j = 0; j < kLength<A>; ++j) values[j] = terms[j].slope * scale;

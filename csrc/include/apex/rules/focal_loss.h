@@ -29,14 +29,17 @@ class FocalRule {
     return ignores(target) || column >= classes_ ? Term{0, 0} : term(logit, column == target);
   }
 
-  APEX_SHARED Term term(A logit, bool positive) const {
+  // The usual gamma. Given that, `term` may be told to square, which is quicker for the slope.
+  APEX_SHARED bool squares() const { return gamma_ == 2; }
+
+  APEX_SHARED Term term(A logit, bool positive, bool square = false) const {
     const A u = positive ? -logit : logit;
     const A small = Math::exp(-std::fabs(logit)), tail = Math::log1p(small);
     const A large = Math::inverse(1 + small);
     const A wrong = u > 0 ? large : small * large, right = u > 0 ? small * large : large;
     const A above = u > 0 ? u : A(0), below = u > 0 ? A(0) : u;
     const A entropy = above + tail - half_smoothing_ * u;
-    const A focus = Math::power(below - tail, gamma_);
+    const A focus = square ? wrong * wrong : Math::power(below - tail, gamma_);
     const A slope = focus * (gamma_ * right * entropy + wrong - half_smoothing_);
     return {(positive ? alpha_ : other_alpha_) * focus * entropy,
             (positive ? -alpha_ : other_alpha_) * slope};
