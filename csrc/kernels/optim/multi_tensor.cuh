@@ -46,9 +46,9 @@ struct AnyDtypes {
 
 namespace multi_tensor {
 
-constexpr int kThreads = 256;
-// HIP counts the threads of a grid in 32 bits.
-constexpr int64_t kMostBlocks = UINT32_MAX / kThreads;
+// Small blocks keep the bus busier, but would leave more partial results.
+template <class Rule>
+constexpr int kThreadsOf = kReduces<Rule> ? 256 : 128;
 
 // Elements of each list that a thread holds at once: enough loads in flight to fill the bus.
 template <class Rule>
@@ -56,7 +56,7 @@ constexpr int kMostHeld = Rule::kLists > 2 ? 8 : 16;
 
 // Longer chunks leave fewer partial results.
 template <class Rule>
-constexpr int kChunkOf = (kReduces<Rule> ? 4 : 1) * kMostHeld<Rule> * kThreads;
+constexpr int kChunkOf = (kReduces<Rule> ? 4 : 1) * kMostHeld<Rule> * kThreadsOf<Rule>;
 
 template <class Rule, bool kFixedDtypes>
 struct Batch {
@@ -91,7 +91,7 @@ struct Share {
   using A = typename Types::Arithmetic;
   // Code for every dtype is long, so less of it is unrolled.
   static constexpr int kHeld = Types::kFixed ? kMostHeld<Rule> : sizeof(A) == 4 ? 4 : 1;
-  static constexpr int kRound = kHeld * kThreads;
+  static constexpr int kThreads = kThreadsOf<Rule>, kRound = kHeld * kThreads;
 
   unsigned idle;
   A values[Rule::kLists][kHeld] = {};
@@ -158,7 +158,7 @@ struct Share {
 };
 
 template <class Rule, class Types>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreadsOf<Rule>)
     apply_rule(const Batch<Rule, Types::kFixed> batch, const Rule rule, float* partials) {
   using A = typename Types::Arithmetic;
   constexpr int kChunk = kChunkOf<Rule>, kRound = Share<Rule, Types>::kRound;
@@ -219,6 +219,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class Types, class Rule, class Wanted>
 void launch_where(const Gpu& gpu, const ApexTensorLists& lists, const Rule& rule, float* partials,
                   Wanted wanted) {
+  constexpr int kThreads = kThreadsOf<Rule>;
+  // HIP counts the threads of a grid in 32 bits.
+  constexpr int64_t kMostBlocks = UINT32_MAX / kThreads;
   Batch<Rule, Types::kFixed> batch;
   static_assert(sizeof(batch) + sizeof(rule) + sizeof(partials) <= 4096);
   batch.slots = 0;
