@@ -86,7 +86,7 @@ struct FocalWalk : ApexFocalLoss {
           terms[j] = rule.term(values[j], bit, square);
         }
       };
-      kSlopes && size_of(kDtype) == 2 && rule.squares() ? find_terms(true) : find_terms(false);
+      kSlopes&& size_of(kDtype) == 2 && rule.squares() ? find_terms(true) : find_terms(false);
       if (counted == (1u << kLength<A>)-1) return visit(index, count, terms);
 #pragma unroll
       for (int j = 0; j < kLength<A>; ++j) {

@@ -5,7 +5,7 @@
 namespace apex {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class Run>
 __global__ void __launch_bounds__(kThreads) swiglu(const ApexSwiglu args, const ApexArray result) {

@@ -83,9 +83,10 @@ __global__ void __launch_bounds__(kMostWalkers)
 // In a short row that is not whole vectors, the lanes for its loose elements would mostly idle.
 bool is_short_and_ragged(int64_t cols, int run) { return cols % run && cols < 28 * run; }
 
+// Held rows share a block of `threads`, unless one needs more.
 template <class Kernel, class... Arrays>
-void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel whole, Kernel ragged,
-                    Kernel walked, const ApexSoftmax& args, Arrays... arrays) {
+void launch_softmax(const Gpu& gpu, int run, int threads, int most_lanes, Kernel whole,
+                    Kernel ragged, Kernel walked, const ApexSoftmax& args, Arrays... arrays) {
   const int64_t runs = args.cols / run;
   const Kernel held = args.cols % run ? ragged : whole;
   // Narrow rows need the lanes, so that a load covers whole cache lines.
@@ -98,7 +99,7 @@ void launch_softmax(const Gpu& gpu, int run, int most_lanes, Kernel whole, Kerne
                       cluster_block(gpu, lanes, cluster), args, arrays...);
   }
   const bool fits = lanes <= most_lanes && !is_short_and_ragged(args.cols, run);
-  const dim3 block = fits ? row_block(gpu, lanes, 128) : walking_block(gpu, args.cols, run);
+  const dim3 block = fits ? row_block(gpu, lanes, threads) : walking_block(gpu, args.cols, run);
   gpu.launch(fits ? held : walked, blocks_for(args.rows, block.y), block, args, arrays...);
 }
 
@@ -117,7 +118,7 @@ int32_t apex_softmax_forward(ApexQueue queue, const ApexSoftmax* args, ApexArray
       if constexpr (kIsNarrow<Run>) {
         if (stretched::try_forward<Run>(gpu, *args, x, y)) return;
       }
-      launch_softmax(gpu, Run::kCount, kForwardLanes, softmax_forward_held<Run, false>,
+      launch_softmax(gpu, Run::kCount, 128, kForwardLanes, softmax_forward_held<Run, false>,
                      softmax_forward_held<Run, true>, softmax_forward_walked<Run>, *args, x, y);
     });
   });
@@ -128,7 +129,7 @@ int32_t apex_softmax_backward(ApexQueue queue, const ApexSoftmax* args, ApexArra
   return entry_point(queue, [&](const Gpu& gpu) {
     with_vector_run(y.dtype, [&](auto run) {
       using Run = decltype(run);
-      launch_softmax(gpu, Run::kCount, kBackwardLanes, softmax_backward_held<Run, false>,
+      launch_softmax(gpu, Run::kCount, 64, kBackwardLanes, softmax_backward_held<Run, false>,
                      softmax_backward_held<Run, true>, softmax_backward_walked<Run>, *args, dy, y,
                      dx);
     });
