@@ -26,6 +26,8 @@ template <int kDtype>
 struct FocalWalk : ApexFocalLoss {
   using A = std::conditional_t<kDtype == APEX_F64, double, float>;
   using Rule = FocalRule<A, std::conditional_t<kDtype == APEX_F32, WithPlainExp, QuickMath<A>>>;
+  // 16-bit runs are bound by instructions, so the usual ones have code of their own.
+  static constexpr bool kIsNarrow = size_of(kDtype) == 2;
 
   Rule rule;
   // The first `whole_size` elements lie in whole, aligned runs.
@@ -47,7 +49,8 @@ struct FocalWalk : ApexFocalLoss {
     return column < classes ? runs::length_within<A>(classes - column) : 0;
   }
 
-  // Calls visit(index, count, terms) for each of this thread's runs.
+  // Calls visit(index, count, terms) for each of this thread's runs. kSlopes says which part of
+  // the terms it reads.
   template <bool kSlopes, class Visit>
   APEX_DEVICE void each_term(Visit visit) const {
     const int64_t start = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kLength<A>;
@@ -86,8 +89,12 @@ struct FocalWalk : ApexFocalLoss {
           terms[j] = rule.term(values[j], bit, square);
         }
       };
-      kSlopes&& size_of(kDtype) == 2 && rule.squares() ? find_terms(true) : find_terms(false);
-      if (counted == (1u << kLength<A>)-1) return visit(index, count, terms);
+      if (kSlopes && kIsNarrow && rule.squares()) {
+        find_terms(true);
+      } else {
+        find_terms(false);
+      }
+      if (counted + 1 == 1u << kLength<A>) return visit(index, count, terms);
 #pragma unroll
       for (int j = 0; j < kLength<A>; ++j) {
         const bool counts = counted & 1u << j;
@@ -96,8 +103,7 @@ struct FocalWalk : ApexFocalLoss {
       visit(index, count, terms);
     };
     int64_t index = start;
-    // 16-bit runs are bound by instructions, so the usual ones have a loop of their own.
-    if constexpr (size_of(kDtype) == 2) {
+    if constexpr (kIsNarrow) {
 #pragma unroll 1
       for (; index < whole_size; index += step, target += step_rows) take_run(index, runs::Whole());
     }

@@ -24,7 +24,7 @@ constexpr int kMostPacks = Access::kVectors ? 8 : 4;
 // 16-bit rows take long enough to compute that a fast bus would idle. So three of their largest
 // blocks share a multiprocessor, and each starts the row `ahead` of its own on its way into L2.
 template <class Access, int kPacks, bool kFits>
-constexpr bool kLooksAhead = Access::kVectors && Access::kWidth == 8 && kPacks == 4 && kFits;
+constexpr bool kIsDense = Access::kVectors && Access::kWidth == 8 && kPacks == 4 && kFits;
 
 #ifdef APEX_WITHOUT_CLUSTERS
 constexpr int kDenseBlocks = 0;  // Not every older multiprocessor has the threads.
@@ -32,7 +32,7 @@ constexpr int kDenseBlocks = 0;  // Not every older multiprocessor has the threa
 constexpr int kDenseBlocks = 3;
 #endif
 
-template <class Access, int kPacks, bool kFits, bool kDense = kLooksAhead<Access, kPacks, kFits>>
+template <class Access, int kPacks, bool kFits, bool kDense = kIsDense<Access, kPacks, kFits>>
 __global__ void __launch_bounds__(kDense ? kMostLanes / 2 : kMostLanes, kDense ? kDenseBlocks : 0)
     norm_forward(const ApexNorm norm, const ApexArray x, const ApexArray y, int ahead) {
   using A = typename Access::Arithmetic;
