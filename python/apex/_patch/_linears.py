@@ -18,12 +18,13 @@ from apex._patch._rule import foreign_method, is_plain_call, is_unwatched
 
 def _operands(x: Tensor, modules: Sequence[Any]) -> list[Any] | None:
     """Return x and each module's weight and bias as its product would see them, if it is plain."""
+    operands = [x]
     for module in modules:
         if type(module) is not nn.Linear or not is_unwatched(module):
             return None
-        if foreign_method(module, nn.Linear, "forward") or module.weight.dim() != 2:
+        if foreign_method(module, nn.Linear, "forward") or (weight := module.weight).dim() != 2:
             return None
-    operands = [x, *[each for module in modules for each in (module.weight, module.bias)]]
+        operands += weight, module.bias
     if not is_plain_call(*operands) or x.dim() < 2 or not x.numel():
         return None
     dtypes = {each.dtype for each in operands if each is not None}

@@ -17,6 +17,7 @@ LLAMA_LIKE = "Llama", "Mistral", "Qwen2", "Qwen3", "Phi3"
 GEMMAS = "Gemma2", "Gemma3"
 # They rename arguments, checkpoint, and choose among kernels for one formula.
 _DECORATORS = "transformers.utils.deprecation", "transformers.modeling_layers", "kernels."
+_PLAIN = Tensor, nn.Parameter
 
 
 class Rule(ABC):
@@ -122,9 +123,16 @@ def is_unwatched(module: nn.Module) -> bool:
 
 def is_plain_call(x: Any, *parameters: Tensor | None) -> bool:
     """Whether the call is eager, on ordinary tensors of one device that the operators take."""
-    if is_compiling() or is_exporting():
+    if is_compiling() or is_exporting() or not is_ordinary(x):
         return False
-    return all(
-        is_ordinary(t) and t.dtype in DTYPES and t.device == x.device and not t.is_sparse
-        for t in (x, *[each for each in parameters if each is not None])
-    ) and (x.is_cuda or x.is_cpu)
+    # A layer asks a dozen times, so what holds for the whole call is not asked of each tensor.
+    device = x.device
+    for t in (x, *parameters):
+        if t is not None and not (
+            type(t) in _PLAIN
+            and t.dtype in DTYPES
+            and t.device == device
+            and not (t.is_nested or t.is_sparse)
+        ):
+            return False
+    return x.is_cuda or x.is_cpu
