@@ -101,15 +101,19 @@ def main() -> None:
     else:
         kind, columns, device = "gpu", GPU_COLUMNS, torch.cuda.get_device_name()
     report: dict[str, Any] = {kind: device, "torch": torch.__version__, "rows": rows}
-    print(f"{device}, torch {torch.__version__}. Microseconds a call.")
-    print(f"{'case':<54}clock{''.join(f'{key:>13}' for key in columns)}  ours")
-    for case in chosen:
-        # The speed of a shared machine's memory drifts, so the CPU takes more rounds.
-        rows.append(measure(case, not options.no_compile, 31 if options.cpu else 9))
-        print(format_row(rows[-1], columns), flush=True)
-        save(report, options.json)
-    if options.chart:
-        chart.draw(report, options.chart)
+    print(f"{device}, torch {torch.__version__}")
+
+    def time_cases(cases: list[Case]) -> None:
+        if cases:
+            print(f"{'microseconds a call':<54}clock{''.join(f'{k:>13}' for k in columns)}  ours")
+        for case in cases:
+            # The speed of a shared machine's memory drifts, so the CPU takes more rounds.
+            rows.append(measure(case, not options.no_compile, 31 if options.cpu else 9))
+            print(format_row(rows[-1], columns), flush=True)
+            save(report, options.json)
+
+    # All that the host's clock times comes first: the profiler leaves launches slower.
+    time_cases([case for case in chosen if case.wall_calls])
     if with_model:
         report["model"] = print_model(gpt2.NAME, gpt2.measure(not options.no_compile).items())
         save(report, options.json)
@@ -119,6 +123,9 @@ def main() -> None:
         figures = print_model(name, language_model.measure(name, contenders))
         report.setdefault("steps", {})[name] = figures
         save(report, options.json)
+    time_cases([case for case in chosen if not case.wall_calls])
+    if options.chart:
+        chart.draw(report, options.chart)
     if any(row["clock"] == "gpu" for row in rows):
         print(f"The floor is at the measured copy bandwidth, {bandwidth() / 1e6:.2f} TB/s.")
     if rows and not options.cpu:

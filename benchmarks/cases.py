@@ -32,7 +32,6 @@ FAMILIES = (
 
 
 def standard_cases() -> list[Case]:
-    # Timing by the host's clock comes first: the profiler leaves launches slower once it has run.
     return [
         list_case("Adam", SMALL, 9582, wall_calls=10),
         list_case("SGD", SMALL, 3414, wall_calls=10),
