@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from importlib.util import find_spec
 
 import language_models
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from apex.tests.head_cases import relative_error
 from apex.tests.old_torch import require_torch
 from apex.tests.parallel_ranks import checks_of, pass_on_every_rank
+from apex.tests.support import no_synchronisation
 from language_models import (
     apex_operators,
     assert_same_step,
@@ -23,9 +25,12 @@ from language_models import (
 from torch import nn
 
 import apex
+from apex.optimizers import FusedAdam
 
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Phi3"]
 FUSED = {"add_norm_forward", "gated_forward", "rope_qk_pass"}
+FINDS_PACKING = find_spec("transformers.masking_utils") is not None
+with_packing = pytest.mark.skipif(not FINDS_PACKING, reason="not run: needs transformers 4.53")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -34,6 +39,7 @@ def test_each_family_has_the_same_loss_and_gradients(device, family):
     parameters, report = list(patched.parameters()), apex.patch(patched)
     norms = [name for name, module in plain.named_modules() if "RMSNorm" in type(module).__name__]
     parts = [f"model.layers.{n}{part}" for n in (0, 1) for part in ("", ".self_attn", ".mlp")]
+    parts += ["model"] * FINDS_PACKING
     assert set(report.replaced) == {*norms, *parts, "lm_head"} and not report.left
     assert list(map(id, patched.parameters())) == list(map(id, parameters))
     assert list(patched.state_dict()) == list(plain.state_dict())
@@ -145,6 +151,65 @@ def test_a_rope_that_another_library_has_changed(device, monkeypatch, name):
     )
     assert_same_step(plain, patched, batch(device))
     assert "not known" in apex.patch(plain).left["model.layers.0.self_attn"]
+
+
+@with_packing
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_the_callers_positions_are_searched_for_packed_sequences(device, family, monkeypatch):
+    from transformers import masking_utils
+
+    plain, patched = pair(device, family, sliding_window=6)
+    packed = {**batch(device), "position_ids": (torch.arange(20, device=device) % 7).expand(4, -1)}
+    padded = {**batch(device), "attention_mask": packed["position_ids"] != 6}
+    for inputs in (packed, padded, batch(device)):
+        assert_same_step(plain, patched, inputs)
+    searched = []
+    monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", searched.append)
+    patched(**batch(device))
+    assert not searched
+    patched.model(packed["input_ids"], None, packed["position_ids"])
+    assert searched
+
+
+@with_packing
+def test_a_mask_that_another_library_makes_gets_the_positions(device, monkeypatch):
+    def theirs(**options):
+        seen.append(options["position_ids"].tolist())
+
+    seen, (_, patched) = [], pair(device)
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "create_causal_mask", theirs)
+    patched(**batch(device))
+    assert seen == [[list(range(20))]]
+
+
+@with_packing
+def test_a_model_without_a_head(device, tmp_path):
+    plain, patched = (new_model(device).model for _ in range(2))
+    assert "" in apex.patch(patched).replaced
+    tokens = batch(device)["input_ids"]
+    found, expected = (model(tokens, output_hidden_states=True) for model in (patched, plain))
+    torch.testing.assert_close(found.hidden_states, expected.hidden_states, rtol=1e-4, atol=1e-4)
+    patched.save_pretrained(tmp_path)
+    loaded = transformers.AutoModel.from_pretrained(tmp_path).to(device)
+    assert type(loaded) is type(plain)
+    assert torch.equal(flat(loaded.parameters()), flat(plain.parameters()))
+
+
+@with_packing
+@pytest.mark.gpu
+def test_a_step_does_not_wait_for_the_gpu():
+    model, inputs = pair("cuda", attn_implementation="sdpa")[1].bfloat16(), batch("cuda")
+    optimizer = FusedAdam(model.parameters(), stochastic_rounding=True, clip_grad_norm=1.0)
+
+    def step():
+        model(**inputs).loss.backward()
+        optimizer.step()
+
+    step()
+    before = flat(model.parameters())
+    with no_synchronisation():
+        step()
+    assert not torch.equal(flat(model.parameters()), before)
 
 
 def test_hidden_states_frozen_parts_and_a_second_derivative(device):

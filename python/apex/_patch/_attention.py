@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from functools import cache, partial
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from apex._compat import get_autocast_dtype, is_autocast_enabled
 from apex._ops.rope_qk import formula, rope_qk
 from apex._patch._classes import own_forward
 from apex._patch._linears import project
+from apex._patch._rebinding import rebound
 from apex._patch._rule import (
     GEMMAS,
     LLAMA_LIKE,
@@ -85,22 +85,6 @@ def _rope(theirs: Any, *arguments: Any, **options: Any) -> Any:
     return theirs(*arguments, **options)
 
 
-def _rebound(function: Any, rope: Any) -> Any:
-    """Return a copy of the function, and of its decorators, with another RoPE in its globals."""
-    names, cells = function.__globals__, function.__closure__
-    if unwrapped(function) is function:
-        names = {**names, _ROPE: rope}
-    else:
-        inner = function.__wrapped__
-        cells = tuple(
-            CellType(_rebound(inner, rope)) if cell.cell_contents is inner else cell
-            for cell in cells
-        )
-    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 class Attention(Rule):
     replacement = "fused RoPE"
     is_leaf = False
@@ -122,10 +106,12 @@ class Attention(Rule):
         if not is_plain_call(x):
             return NotImplemented
         forward = own_forward(module)
-        theirs = _known_rope(unwrapped(forward))
+        inmost = unwrapped(forward)
+        theirs = _known_rope(inmost)
         if theirs is None:
             return NotImplemented
         linears = [module._modules.get(name) for name in _PROJECTIONS]
         if not arguments and (results := project(x, linears)):
             options["hidden_states"] = Projected(x, linears, results)
-        return _rebound(forward, partial(_rope, theirs))(module, *arguments, **options)
+        stand_ins = {_ROPE: partial(_rope, theirs)}
+        return rebound(forward, inmost, stand_ins)(module, *arguments, **options)

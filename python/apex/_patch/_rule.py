@@ -76,9 +76,9 @@ def ancestor(module: nn.Module | None, names: frozenset[str]) -> Any:
     return next((cls for cls in type(module).__mro__[::-1] if full_name(cls) in names), None)
 
 
-def unwrapped(method: Any) -> Any:
-    """Look beneath the decorators of transformers that leave a forward's arithmetic alone."""
-    while written_in(method).startswith(_DECORATORS) and hasattr(method, "__wrapped__"):
+def unwrapped(method: Any, beneath: tuple[str, ...] = _DECORATORS) -> Any:
+    """Look beneath decorators, by default those that leave a forward's arithmetic alone."""
+    while written_in(method).startswith(beneath) and hasattr(method, "__wrapped__"):
         method = method.__wrapped__
     return method
 
@@ -88,13 +88,16 @@ def written_in(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__") or ""
 
 
-def foreign_method(module: nn.Module, home: type, *names: str) -> str | None:
+def foreign_method(
+    module: nn.Module, home: type, *names: str, beneath: tuple[str, ...] = _DECORATORS
+) -> str | None:
     """Return an objection, unless the methods are those that were written in the class `home`."""
     for name in names:
         if name in vars(module):
             return f"its {name} has been replaced on the instance"
         method = getattr(type(module), name, None)
-        if method is not vars(home).get(name) or written_in(unwrapped(method)) != home.__module__:
+        source = written_in(unwrapped(method, beneath))
+        if method is not vars(home).get(name) or source != home.__module__:
             return f"its {name} is not that of {home.__name__}"
     return None
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from apex._patch import _classes
 from apex._patch._attention import Attention
+from apex._patch._decoder import Decoder
 from apex._patch._head import Head
 from apex._patch._layer import DecoderLayer
 from apex._patch._mlp import GatedMLP
@@ -17,7 +18,7 @@ from apex._patch._rule import Rule, full_name, has_hooks
 
 RULES: list[Rule] = [
     *(TorchLayerNorm(), TorchRMSNorm(), LlamaNorm(), GemmaNorm()),
-    *(DecoderLayer(), Attention(), GatedMLP(), Head()),
+    *(Decoder(), DecoderLayer(), Attention(), GatedMLP(), Head()),
 ]
 
 
