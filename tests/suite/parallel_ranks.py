@@ -54,7 +54,10 @@ def run(checks, backend, device, size, folder, rank):
         if results[name] not in (None, NOT_RUN):
             sys.exit(1)
     dist.barrier()
-    dist.destroy_process_group()
+    # Old PyTorch holds the GIL while it joins gloo's workers, which can be waiting for that. A fork
+    # ends without running destructors, so it need not take the risk.
+    if torch.cuda.is_available():
+        dist.destroy_process_group()
 
 
 def pass_on_every_rank(checks, backend, device, size, folder):
