@@ -103,10 +103,10 @@ def main() -> None:
     report: dict[str, Any] = {kind: device, "torch": torch.__version__, "rows": rows}
     print(f"{device}, torch {torch.__version__}")
 
-    def time_cases(cases: list[Case]) -> None:
-        if cases:
+    def time_cases(some: list[Case]) -> None:
+        if some:
             print(f"{'microseconds a call':<54}clock{''.join(f'{k:>13}' for k in columns)}  ours")
-        for case in cases:
+        for case in some:
             # The speed of a shared machine's memory drifts, so the CPU takes more rounds.
             rows.append(measure(case, not options.no_compile, 31 if options.cpu else 9))
             print(format_row(rows[-1], columns), flush=True)

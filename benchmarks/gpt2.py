@@ -1,6 +1,7 @@
 """A whole training step of GPT-2 124M, under bf16 autocast with fp32 weights."""
 
 import gc
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,11 +107,12 @@ def _measure(ours: bool, compiled: bool) -> dict[str, float]:
     return {"time": time, "peak_bytes": torch.cuda.max_memory_allocated(), "loss": third_loss}
 
 
-def measure(with_compiled: bool) -> dict[str, dict[str, float]]:
+def measure(with_compiled: bool) -> dict[str, dict[str, float] | str]:
     """Return the microseconds of a step, the peak memory and the third step's loss of each way."""
     results = {}
     for compiled in (False, True)[: 1 + with_compiled]:
         for name in ("ours", "torch"):
             gc.collect()
-            results[name + ", compiled" * compiled] = _measure(name == "ours", compiled)
+            figures = timing.if_it_fits(partial(_measure, name == "ours", compiled))
+            results[name + ", compiled" * compiled] = figures
     return results

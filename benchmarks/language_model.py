@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 import apex
 from apex.functional import linear_cross_entropy
 from apex.optimizers import FusedAdam
+from benchmarks import timing
 
 CLASSES, WIDTH, HEAD_TOKENS, BATCH, LENGTH = 128256, 2048, 16384, 4, 2048
 HEAD = f"Head and loss forward + backward {HEAD_TOKENS}x{WIDTH}x{CLASSES}"
@@ -132,6 +134,10 @@ def figures_of(step: Step) -> Figures:
     return {"time": each, "peak_bytes": torch.cuda.max_memory_allocated(), "loss": third_loss}
 
 
+def _figures(name: str, contender: str) -> Figures:
+    return figures_of((head_step if name == HEAD else llama_step)(contender))
+
+
 def measure(name: str, contenders: list[str]) -> Iterator[tuple[str, Figures | str]]:
     """Yield each contender with its figures for HEAD or STEP, or with why there are none."""
     for contender in CONTENDERS if name == HEAD else CONTENDERS[:-1]:
@@ -143,4 +149,4 @@ def measure(name: str, contenders: list[str]) -> Iterator[tuple[str, Figures | s
             continue
         gc.collect()
         torch.manual_seed(0)
-        yield contender, figures_of((head_step if name == HEAD else llama_step)(contender))
+        yield contender, timing.if_it_fits(partial(_figures, name, contender))

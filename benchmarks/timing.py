@@ -48,6 +48,14 @@ def wall_times(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+def if_it_fits(measure: Callable[[], dict[str, float]]) -> dict[str, float] | str:
+    """Return a model's figures, or why there are none. A small GPU still gets the other rows."""
+    try:
+        return measure()
+    except torch.cuda.OutOfMemoryError:
+        return "not run: too little GPU memory"
+
+
 def copy_bandwidth() -> float:
     """Return the bytes read and written each microsecond by a large copy on the GPU."""
     source = torch.rand(2**28, device="cuda")
